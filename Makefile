@@ -1,0 +1,51 @@
+# Needs make and any Python 3. It fetches uv, which finds or fetches the Python in .python-version.
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
+BIN := .venv/bin
+LOCK := --quiet --python-platform linux --python-version 3.12 --generate-hashes --no-header --no-annotate
+
+.PHONY: demo install test lint format benchmark wheel lock docs
+
+demo: install
+	@$(BIN)/egress-broker demo
+
+install: .venv/installed
+
+test: install
+	UV=$(UV) $(BIN)/pytest -q -n auto
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix --exit-zero --quiet .
+	$(BIN)/ruff format .
+
+benchmark: install
+	$(BIN)/python -m benchmarks
+
+wheel: install
+	$(BIN)/hatchling build --target wheel
+
+docs: install
+	$(BIN)/egress-broker codes --format markdown > docs/codes.md
+
+lock: | $(UV)
+	$(UV) pip compile $(LOCK) pyproject.toml -o requirements/runtime.txt
+	$(UV) pip compile $(LOCK) --group build -o requirements/build.txt
+	$(UV) pip compile $(LOCK) --group dev -c requirements/runtime.txt -c requirements/build.txt -o requirements/dev.txt
+
+.venv/installed: pyproject.toml $(wildcard requirements/*.txt) | $(UV)
+	$(UV) venv --quiet --allow-existing .venv
+	$(UV) pip sync --quiet --python .venv --compile-bytecode --require-hashes requirements/*.txt
+	$(UV) pip install --quiet --python .venv --no-deps --no-build-isolation --editable .
+	@touch $@
+
+# From /, so that a version manager does not look for the Python in .python-version yet.
+$(CURDIR)/.tools/bin/uv:
+	cd / && if $(PYTHON) -m pip --version >/dev/null 2>&1; \
+	then $(PYTHON) -m pip install --quiet --upgrade --target "$(CURDIR)/.tools" uv; \
+	else $(PYTHON) -m venv "$(CURDIR)/.tools" && "$(CURDIR)/.tools/bin/pip" install --quiet uv; fi
