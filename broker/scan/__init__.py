@@ -1,0 +1,1 @@
+"""Finds secrets in bytes: detectors, decoders and a streaming scanner. No I/O."""

@@ -1,0 +1,155 @@
+"""The built-in detectors. Each has triggers for Hyperscan, and an expression that confirms a hit."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from broker.scan.findings import Finding, fingerprint
+from broker.scan.tokens import SHAPES, Shape
+
+LONGEST_TOKEN = 2048
+_PEEK = 12  # characters of a token's body in its trigger; open-ended, it would fire on every byte
+
+_EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|EXAMPLE|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
+_WORDS = re.compile(
+    rb"(?:[._/-]*+(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z])|\d{1,4}+(?=[._/-]))){3,}+[._/-]*\d{0,4}"
+)
+_SEPARATED = re.compile(rb"(?:[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{2}|\\u00[0-9A-Fa-f]{2})\Z")
+_LINE_BREAKS = re.compile(rb"\r?\n *|(?:\\r)?\\n")
+_BASE64URL_RUN = re.compile(rb"[A-Za-z0-9_-]{32}\Z")
+_BASE64_RUN = re.compile(rb"[A-Za-z0-9+/_-]{32}\Z")
+_CASE_CHANGE = re.compile(rb"[a-z0-9][A-Z]|[A-Z][A-Z0-9][a-z]")
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Each trigger is an expression of fixed length, which says where `expression` is tried.
+
+    The group `secret` is the finding, and whatever else matches is context.
+    """
+
+    name: str
+    triggers: tuple[tuple[str, int], ...]
+    expression: str
+    plausible: Callable[[re.Match[bytes]], bool]
+
+    @cached_property
+    def _compiled(self) -> re.Pattern[bytes]:
+        return re.compile(self.expression.encode())
+
+    def confirm(self, data: bytes, start: int) -> Finding | None:
+        match = self._compiled.match(data, start)
+        if match and self.plausible(match):
+            return Finding(self.name, *match.span("secret"), fingerprint(self.name, match["secret"]))
+        return None
+
+
+def _is_random(body: bytes) -> bool:
+    """False for what documentation prints in a token's place, and for identifiers."""
+    return len(set(body)) >= 6 and not _EXAMPLE.search(body) and not _is_words(body)
+
+
+def _is_words(body: bytes) -> bool:
+    # A long run of random letters can be cut into "words" too, but real ones are longer and have vowels.
+    return (
+        bool(_WORDS.fullmatch(body))
+        and len(re.findall(rb"[a-z][A-Z]|[._/-]", body)) * 4.5 < len(body)
+        and (len(body.translate(None, b"aeiouyAEIOUY")) < len(body) * 0.8)
+    )
+
+
+def _amid_base64(match: re.Match[bytes], prefix: bytes) -> bool:
+    """A few megabytes of base64 hold any short prefix by chance."""
+    before = match.string[max(0, match.start() - 64) : match.start()]
+    if prefix.isalnum():
+        run = _BASE64_RUN.search(_LINE_BREAKS.sub(b"", before).replace(b"\\/", b"/"))
+    else:
+        run = _BASE64URL_RUN.search(before) if len(prefix) <= 5 and b"." not in prefix else None
+    return bool(run and len(_CASE_CHANGE.findall(run[0])) >= 2 and not _is_words(run[0]))
+
+
+def _is_token(shape: Shape, match: re.Match[bytes]) -> bool:
+    start = match.start()
+    if shape.weak and start and not _SEPARATED.search(match.string, max(0, start - 6), start):
+        return False
+    return _is_random(match["body"][: max(shape.shortest, 32)]) and not _amid_base64(match, match["prefix"])
+
+
+def _token(shape: Shape) -> Detector:
+    prefixes = shape.prefixes.split()
+    either = "|".join(map(re.escape, prefixes))
+    body = f"[{shape.alphabet}]"
+    return Detector(
+        shape.name,
+        tuple((f"{re.escape(prefix)}{body}{{{_PEEK}}}", len(prefix) + _PEEK) for prefix in prefixes),
+        f"(?P<secret>(?P<prefix>{either})(?P<body>{body}{{{shape.shortest},{LONGEST_TOKEN}}}))",
+        partial(_is_token, shape),
+    )
+
+
+def _is_aws_secret(match: re.Match[bytes]) -> bool:
+    secret = match["secret"]
+    return _is_random(secret) and secret not in (secret.lower(), secret.upper())  # unlike a commit hash
+
+
+_STAND_IN = re.compile(
+    rb"(?i)[a-z_-]*(?:pass|pwd|pw|secret|change|test|dummy|sample)[a-z_-]*\d{0,4}!?|postgres\w*"
+    rb"|.*(?:[<>{}\[\]()$*]|%[sdv(]|\.\.\.|scrydon_secret_).*"
+)
+
+
+def _is_password(match: re.Match[bytes]) -> bool:
+    password = match["secret"]
+    return password != match["user"] and not _STAND_IN.fullmatch(password) and not _EXAMPLE.search(password)
+
+
+_AWS_SECRET = r"(?P<secret>(?:[A-Za-z0-9+]|\\?/){40})(?![A-Za-z0-9+/=%_-])"
+_BREAK = r"(?:\s|\\{1,2}[rn])"
+_KEY_LINE = r"(?:[A-Za-z0-9+/=]|\\/)"
+_DATABASES = "postgres postgresql mysql mariadb mongodb redis rediss amqp amqps mssql sqlserver clickhouse"
+
+
+def _detectors() -> Iterator[Detector]:
+    yield from map(_token, SHAPES)
+    yield Detector(
+        "openai_key",
+        (("sk-[A-Za-z0-9]{20}T3BlbkFJ", 31),),
+        r"(?P<secret>sk-(?P<body>[A-Za-z0-9]{48,200}))",
+        lambda match: _is_random(match["body"][:48]),
+    )
+    # A key id is no secret (presigned URLs carry one), but it tells what the 40 characters after it are.
+    yield Detector(
+        "aws_secret_key",
+        (("A[KS]IA[A-Z0-9]{16}", 20),),
+        rf"(?s)A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9+/]).{{0,80}}?(?:[\s,:;=\"']|\\[nt]){_AWS_SECRET}",
+        _is_aws_secret,
+    )
+    yield Detector(
+        "aws_secret_key",
+        (("(?i)secret[_ .-]access[_ .-]key", 17), ("(?i)secretaccesskey", 15), ("(?i)aws_secret_key", 14)),
+        rf"(?i:secret.?access.?key|aws_secret_key)[\\\"' \t:=>,]{{1,24}}{_AWS_SECRET}",
+        _is_aws_secret,
+    )
+    yield Detector(
+        "private_key",
+        (("-----BEGIN ", 11),),
+        r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+        rf"(?:{_BREAK}|[\"'+,]|[A-Z][A-Za-z-]{{1,20}}: [^\n\\]{{0,100}}+){{0,100}}+"
+        rf"(?P<secret>{_KEY_LINE}{{32,8192}}+(?:{_BREAK}{{1,40}}+{_KEY_LINE}{{1,80}}+){{0,200}}+)",
+        lambda match: len(set(match["secret"])) >= 20,
+    )
+    yield Detector(
+        "database_url",
+        tuple((rf"{scheme}[:+][/a-z]", len(scheme) + 2) for scheme in _DATABASES.split()),
+        r"[a-z]{4,10}(?:\+\w{1,20})?:(?:\\?/){2}(?P<user>[^\s:/@\"']{0,100}):"
+        r"(?P<secret>[^\s/@\"'\\]{8,200})@[\w\[]",
+        _is_password,
+    )
+
+
+DETECTORS = tuple(_detectors())
+
+# The names that a policy may use: each detector by itself, and groups of them.
+GROUPS = {detector.name: frozenset({detector.name}) for detector in DETECTORS}
+GROUPS["secrets"] = frozenset(GROUPS)

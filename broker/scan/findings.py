@@ -1,0 +1,29 @@
+"""What a scan returns or raises."""
+
+import hashlib
+from typing import NamedTuple
+
+BOUND = "bound_secret"
+
+
+class Finding(NamedTuple):
+    detector: str
+    start: int
+    end: int
+    fingerprint: str | None = None
+    credential: str | None = None  # set when the detector is BOUND
+
+
+def fingerprint(detector: str, value: bytes) -> str | None:
+    """A stable name for an accepted finding. A short value gets none: its hash could be reversed."""
+    return (
+        hashlib.sha256(b"%s:%s" % (detector.encode(), value)).hexdigest()[:16] if len(value) >= 20 else None
+    )
+
+
+class ScanError(Exception):
+    """The scan could not finish, so nothing is known about the data."""
+
+
+class DecodeError(Exception):
+    """The data is not in the encoding that it claims."""

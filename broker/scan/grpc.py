@@ -1,0 +1,56 @@
+"""Splits a gRPC body into its length-prefixed messages."""
+
+import re
+from collections.abc import Iterator
+
+from broker.scan.codings import decoder_for
+from broker.scan.findings import DecodeError
+
+_PREFIX = 5
+_CONTENT_TYPE = re.compile(rb"application/grpc(?:[+;].*)?", re.IGNORECASE)
+
+
+def is_grpc(content_type: bytes) -> bool:
+    return bool(_CONTENT_TYPE.fullmatch(content_type))
+
+
+class MessageTooLarge(Exception):
+    pass
+
+
+class GrpcMessages:
+    def __init__(self, encoding: bytes, largest: int) -> None:
+        self._encoding = encoding
+        self._largest = largest
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[bytes, bytes | None]]:
+        """Each finished message as sent, prefix included, and its content if it was compressed."""
+        self._buffer += data
+        while len(self._buffer) >= _PREFIX:
+            compressed, length = self._buffer[0], int.from_bytes(self._buffer[1:_PREFIX])
+            if compressed > 1:
+                raise DecodeError("a gRPC message has an unknown flag")
+            if length > self._largest:
+                raise MessageTooLarge
+            if len(self._buffer) < _PREFIX + length:
+                return
+            frame = bytes(memoryview(self._buffer)[: _PREFIX + length])
+            del self._buffer[: len(frame)]
+            yield frame, self._decompress(frame[_PREFIX:]) if compressed else None
+
+    def _decompress(self, data: bytes) -> bytes:
+        decoder = decoder_for(self._encoding)
+        if decoder is None:
+            raise DecodeError("a gRPC message is compressed, and no grpc-encoding says how")
+        content = bytearray()
+        for piece in decoder.feed(data):
+            content += piece
+            if len(content) > self._largest:
+                raise MessageTooLarge
+        decoder.finish()
+        return bytes(content)
+
+    def finish(self) -> None:
+        if self._buffer:
+            raise DecodeError("a gRPC message is cut short")

@@ -1,0 +1,80 @@
+"""Scans a stream, and says how much of it can be let go.
+
+Invariants:
+- No byte of a finding is cleared before the finding is reported, however the stream is cut.
+- What is held never depends on a secret. Holding "a tail that could begin the secret" would let a
+  sandbox have its guesses echoed and count the bytes that do not come back.
+
+So the unfinished last line is held, with any lines of wrapped base64 before it, up to a fixed length.
+"""
+
+import re
+
+from broker.scan.findings import Finding
+from broker.scan.scanner import WRAPPED_LINE, Scanner
+
+HOLD = 32 * 1024  # more than any spelling of the longest secret, and any detector's span
+_STEP = 16 * 1024  # an endless line is cleared in steps, so that small writes do not each cost a rescan
+CONTEXT = 1024  # cleared bytes that are scanned again, for matches that began on earlier lines
+_WINDOW = 256 * 1024
+
+_CONTINUES = re.compile(WRAPPED_LINE.encode())
+
+
+class StreamScanner:
+    """After `finish` it starts on a new stream."""
+
+    __slots__ = ("_detectors", "_held", "_scanner", "_window")
+
+    def __init__(self, scanner: Scanner, detectors: frozenset[str]) -> None:
+        self._scanner = scanner
+        self._detectors = detectors
+        self._window = b""  # some context, then the held bytes
+        self._held = 0
+
+    def feed(self, data: bytes) -> tuple[int, list[Finding]]:
+        """How many more bytes are cleared, provided that the findings are acceptable."""
+        cleared = 0
+        findings: list[Finding] = []
+        for offset in range(0, len(data), _WINDOW):
+            start = len(self._window) - self._held
+            window = self._window + data[offset : offset + _WINDOW]
+            end = _clear_to(window, start, len(self._window))
+            if end > start:
+                findings += self._scan(window, start, end)
+                cleared += end - start
+            self._window = window[max(0, end - CONTEXT) :]
+            self._held = len(window) - end
+        return cleared, findings
+
+    def peek(self) -> list[Finding]:
+        """Bound secrets that are whole within the held bytes."""
+        return self._scanner.bound(self._window) if self._held else []
+
+    def finish(self) -> list[Finding]:
+        window, held = self._window, self._held
+        self._window, self._held = b"", 0
+        return self._scan(window, len(window) - held, len(window)) if held else []
+
+    def _scan(self, window: bytes, start: int, end: int) -> list[Finding]:
+        # A shape that begins in the held part waits: its last bytes may yet show it to be an example.
+        return [
+            finding
+            for finding in self._scanner.find(window, self._detectors)
+            if finding.credential or (finding.start < end and finding.end > start)
+        ]
+
+
+def _clear_to(window: bytes, start: int, fresh: int) -> int:
+    """The end of the last finished line. Bytes before `fresh` are known to finish none."""
+    floor = len(window) - HOLD
+    low, high = max(fresh, floor), len(window)
+    while high > low:
+        newline = window.rfind(b"\n", low, high)
+        last = max(newline, window.rfind(b"\r", max(newline, low), high))
+        if last < 0:
+            break
+        high = last - 1 if last and window[last - 1 : last + 1] == b"\r\n" else last
+        if high < 32 or not _CONTINUES.match(window, high - 32, high):
+            return last + 1
+    return floor if floor - start >= _STEP else start
