@@ -1,0 +1,1 @@
+"""YAML in, a frozen policy out, and the decisions that it makes. No I/O past loading."""

@@ -1,0 +1,138 @@
+"""YAML text as a tree of nodes that know their place.
+
+Scalars stay text, and the schema gives them a type, so `no` and `1.10` mean what their key says.
+The tree is built from parser events to bound its depth and what its aliases expand to.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+MAX_DEPTH = 32
+MAX_NODES = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    file: Path
+    line: int
+    column: int
+    text: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+        return f"{place}: {self.text}"
+
+
+class Invalid(Exception):
+    """One or more problems in a policy file."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    value: "str | list[Node] | dict[str, tuple[Node, Node]] | None"  # a mapping keeps each key's node
+    file: Path
+    line: int
+    column: int
+    size: int = 1  # nodes at and below this one, with aliases expanded
+
+    def invalid(self, text: str) -> Invalid:
+        return Invalid(Problem(self.file, self.line, self.column, text))
+
+    @property
+    def where(self) -> str:
+        return f"{self.file.name}:{self.line}"
+
+
+def parse(text: str, file: Path) -> Node:
+    try:
+        return _Composer(yaml.parse(text, Loader=yaml.CSafeLoader), file).document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        line, column = (mark.line, mark.column) if mark else (0, 0)
+        source = "".join(text.split("\n")[line : line + 1])
+        raise Invalid(Problem(file, line + 1, column + 1, _explain(error, source))) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n")
+        raise Invalid(Problem(file, line + 1, 1, "this line holds a control character")) from None
+
+
+def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
+    if "\t" in source[: len(source) - len(source.lstrip(" \t-"))]:
+        return "YAML is indented with spaces, and this line has a tab"
+    if "alias" in (error.context or ""):
+        return 'a value that starts with * needs quotes, as in "*.example.com"'
+    if "escape" in (error.problem or ""):
+        return "a backslash inside double quotes is an escape; use single quotes"
+    if "\xa0" in source:
+        return "this line has a non-breaking space; type an ordinary one"
+    began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f"this is not valid YAML: {error.problem}{began}"
+
+
+class _Composer:
+    def __init__(self, events: Iterator[yaml.Event], file: Path) -> None:
+        self._events = events
+        self._file = file
+        self._anchors: dict[str, Node] = {}
+
+    def document(self) -> Node:
+        root = Node(None, self._file, 1, 1)
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, 0)
+                if root.value is None:
+                    root = node
+                elif node.value is not None:
+                    raise node.invalid("a policy is one YAML document; remove the --- above")
+        return root
+
+    def _node(self, event: yaml.Event, depth: int) -> Node:
+        assert isinstance(event, yaml.NodeEvent) and event.start_mark
+        node = Node(None, self._file, event.start_mark.line + 1, event.start_mark.column + 1)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise node.invalid(f"no anchor &{event.anchor} comes before this; if it is text, quote it")
+            return self._anchors[event.anchor]
+        if tag := getattr(event, "tag", None):
+            raise node.invalid(f"YAML tags such as {tag} are not supported; if it is text, quote it")
+        if depth > MAX_DEPTH:
+            raise node.invalid(f"this is nested more than {MAX_DEPTH} deep")
+        if isinstance(event, yaml.ScalarEvent):
+            empty = not event.style and event.value in ("", "~", "null", "Null", "NULL")
+            node.value = None if empty else event.value
+        else:
+            children = []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                children.append(self._node(child, depth + 1))
+                node.size += children[-1].size
+                if node.size > MAX_NODES:
+                    raise node.invalid(f"this expands to more than {MAX_NODES:,} values")
+            node.value = children if isinstance(event, yaml.SequenceStartEvent) else _mapping(children)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+
+def _mapping(children: list[Node]) -> dict[str, tuple[Node, Node]]:
+    entries: dict[str, tuple[Node, Node]] = {}
+    for key, value in zip(children[::2], children[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise key.invalid("a key must be text")
+        if key.value in entries:
+            first = entries[key.value][0].line
+            raise key.invalid(f"duplicate key {key.value!r}; it is also on line {first}, so merge the two")
+        entries[key.value] = (key, value)
+    if "<<" in entries:
+        key, merged = entries.pop("<<")
+        for source in merged.value if isinstance(merged.value, list) else [merged]:
+            if not isinstance(source.value, dict):
+                raise key.invalid("<< merges mappings only")
+            entries |= {name: entry for name, entry in source.value.items() if name not in entries}
+    return entries

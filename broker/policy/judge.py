@@ -1,0 +1,165 @@
+"""The policy's decisions on destinations, addresses and header names. Values in, a verdict out."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from ipaddress import ip_address
+from typing import Any
+
+from broker.codes import Code, Denial
+from broker.policy import paths
+from broker.policy.addresses import Reach, as_address, reach_of, wrapped_ipv4
+from broker.policy.hosts import Target
+from broker.policy.model import Limits, Policy, Rule, Terms
+
+FORBIDDEN_HEADERS = (
+    *("proxy-*", "x-egress-*", "forwarded", "via", "x-forwarded-*", "x-real-ip"),
+    *("x-http-method", "x-http-method-override", "x-method-override", "x-original-method"),
+    *("x-original-url", "x-original-uri", "x-rewrite-url", "x-http-host-override", "x-original-host"),
+)
+
+
+class RuleDenial(Denial):
+    """A denial that a particular rule made."""
+
+    def __init__(self, rule: Rule, what: str) -> None:
+        super().__init__(Code.DESTINATION_DENIED, f"deny rule {rule.id!r} ({rule.where}) matches {what}")
+        self.rule = rule
+
+
+class _HostIndex:
+    """Rules by host, so that the cost of a request does not grow with the policy."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._by_host: dict[str, list[tuple[int, Rule]]] = defaultdict(list)
+        for position, rule in enumerate(rules):
+            self._by_host[rule.host.host].append((position, rule))
+
+    def find(self, origin: Target) -> list[Rule]:
+        labels = origin.host.split(".")
+        keys = [origin.host, "*", *("*." + ".".join(labels[start:]) for start in range(1, len(labels)))]
+        rows = sorted(row for key in keys for row in self._by_host.get(key, ()))
+        return [rule for _, rule in rows if rule.host.matches(origin)]
+
+
+def _header_globs(globs: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(fnmatch.translate(glob.replace("_", "-")) for glob in globs) or "(?!)")
+
+
+class Judge:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._allow = _HostIndex(policy.allow)
+        self._deny = _HostIndex(rule for rule in policy.deny if rule.network is None)
+        self._deny_networks = [rule for rule in policy.deny if rule.network is not None]
+        self._forbid = _header_globs(FORBIDDEN_HEADERS + policy.headers.forbid)
+        self._permit = _header_globs(policy.headers.permit)
+        self._rules_for = lru_cache(2048)(self._find_rules)
+        self._terms_of = lru_cache(2048)(self._merge)
+        self._vetted = lru_cache(2048)(self._vet)
+        self._forbidden = lru_cache(2048)(self._is_forbidden)
+
+    def request(self, method: str, target: Target) -> Terms:
+        """The terms on which this request may go, before its name is resolved."""
+        deny, allow, has_paths = self._rules_for(target.scheme, target.host, target.port)
+        if deny or has_paths:
+            _apply_deny_rules(deny, method, target, target.origin, has_paths)
+        path = paths.literal_reading(target.path) if has_paths else ""
+        matching = tuple(
+            rule
+            for rule in allow
+            if (rule.methods is None or method in rule.methods)
+            and (rule.paths is None or rule.paths.fullmatch(path))
+        )
+        if not matching:
+            near = f"; rule {allow[0].id!r} ({allow[0].where}) covers the host only" if allow else ""
+            raise Denial(
+                Code.EGRESS_DENIED, f"no allow rule covers {method} {target.origin}{target.path}{near}"
+            )
+        terms = self._terms_of(matching)
+        if as_address(target.host):
+            self.addresses(method, target, terms, (target.host,))
+        return terms
+
+    def addresses(self, method: str, target: Target, terms: Terms, addresses: Sequence[str]) -> None:
+        """Refuses unless every address is fit to connect to."""
+        for address in addresses:
+            deny, fault = self._vetted(
+                target._replace(path=""), address, terms.names_host, terms.allow_private
+            )
+            if deny:
+                _apply_deny_rules(deny, method, target, address, any(rule.paths for rule in deny))
+            if fault:
+                raise Denial(Code.DESTINATION_DENIED, fault)
+
+    def forbids_header(self, name: bytes) -> bool:
+        # Only short names are remembered: the sandbox chooses them.
+        return self._forbidden(name) if len(name) < 128 else self._is_forbidden(name)
+
+    def _is_forbidden(self, name: bytes) -> bool:
+        text = name.decode("latin-1").lower().replace("_", "-")  # CGI servers read _ as -
+        return bool(self._forbid.match(text) and not self._permit.match(text))
+
+    def _find_rules(self, scheme: str, host: str, port: int) -> tuple[list[Rule], list[Rule], bool]:
+        origin = Target(scheme, host, port, "")
+        deny, allow = self._deny.find(origin), self._allow.find(origin)
+        if as_address(host):
+            deny += self._denying_networks(origin, host)
+        return deny, allow, any(rule.paths for rule in deny + allow)
+
+    def _denying_networks(self, origin: Target, text: str) -> list[Rule]:
+        address = ip_address(text)
+        inner = wrapped_ipv4(address) or address
+        return [
+            rule
+            for rule in self._deny_networks
+            if rule.network and (address in rule.network or inner in rule.network)
+            if rule.host.matches(origin)
+        ]
+
+    def _merge(self, rules: tuple[Rule, ...]) -> Terms:
+        settings: dict[str, Any] = {}
+        for rule in reversed(rules):  # so that the first rule to set something has the last word
+            settings |= rule.settings
+        limits = {key: settings.pop(key) for key in Limits.__slots__ if key in settings}
+        return Terms(
+            rule=rules[0],
+            limits=replace(self._policy.limits, **limits),
+            dlp_detect=self._policy.dlp_detect - settings.pop("dlp_skip", frozenset()),
+            responses_detect=self._policy.responses_detect - settings.pop("responses_skip", frozenset()),
+            names_host=any(rule.host.host[0] != "*" for rule in rules),
+            **settings,
+        )
+
+    def _vet(self, origin: Target, text: str, named: bool, allow_private: bool) -> tuple[list[Rule], str]:
+        address = ip_address(text)
+        reach = reach_of(address)
+        ranges = [network for network in self._policy.network.allow_private if address in network]
+        if reach is Reach.PUBLIC or (named and origin.host == text):
+            fix = ""
+        elif reach is Reach.NOT_A_HOST:
+            fix = "no setting allows that"
+        elif reach is Reach.LINK_LOCAL:
+            # A range as wide as 0.0.0.0/0 must not open the metadata service by accident.
+            exact = any(reach_of(network[0]) is reach_of(network[-1]) is reach for network in ranges)
+            fix = "" if exact else "to allow it, list that very address under network.allow_private"
+        elif allow_private or ranges or (named and origin.host == "localhost" and reach is Reach.LOOPBACK):
+            fix = ""
+        else:
+            fix = "to allow it, set allow_private on the rule or list its range under network.allow_private"
+        subject = text if origin.host == text else f"{origin.host} resolves to {text}, which"
+        return self._denying_networks(origin, text), fix and f"{subject} is {reach.value}; {fix}"
+
+
+def _apply_deny_rules(rules: list[Rule], method: str, target: Target, what: str, has_paths: bool) -> None:
+    readings = paths.all_readings(target.path) if has_paths else set()
+    if paths.has_dot_segment(readings):
+        raise Denial(Code.DESTINATION_DENIED, "the path has a dot segment, and this host has path rules")
+    for rule in rules:
+        if (rule.methods is None or method in rule.methods) and (
+            rule.paths is None or any(map(rule.paths.fullmatch, readings))
+        ):
+            raise RuleDenial(rule, f"{method} {what}")

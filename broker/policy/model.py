@@ -1,0 +1,153 @@
+"""What a policy says, as frozen values. Field names are the YAML keys."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
+
+from broker.policy.addresses import Network
+from broker.policy.hosts import Target
+from broker.scan.patterns import AuthorPattern
+
+PLACEHOLDER_PREFIX = "scrydon_secret_"
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class HostPattern:
+    """`host` is a name, an address, `*.name` or `*`. A scheme or port of None matches any."""
+
+    scheme: str | None
+    host: str
+    port: int | None
+
+    def matches(self, target: Target) -> bool:
+        host = self.host
+        return (
+            (target.host.endswith(host[1:]) if host[0] == "*" else target.host == host)
+            and self.scheme in (None, target.scheme)
+            and self.port in (None, target.port)
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    id: str
+    where: str
+    host: HostPattern
+    network: Network | None = None  # a deny rule that names an address or a range
+    methods: frozenset[str] | None = None
+    paths: re.Pattern[str] | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)  # by their names in `Terms` or `Limits`
+
+    @property
+    def budget(self) -> tuple[str, int] | None:
+        return cast("tuple[str, int] | None", self.settings.get("budget"))
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    requests: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    requests: int | None = None
+    rate: Rate | None = None
+    request_bytes: int = 64 * MIB
+    response_bytes: int | None = None
+    message_bytes: int = 16 * MIB
+    scan_bytes: int = 512 * MIB
+    spool_bytes: int = 4 * GIB
+    request_timeout: float = 600
+    connect_timeout: float = 30
+    idle_timeout: float = 60
+    deadline: float | None = None
+    connections: int = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """The terms on which a request is allowed: global settings overlaid with its rules' own."""
+
+    rule: Rule
+    limits: Limits
+    dlp_detect: frozenset[str]
+    responses_detect: frozenset[str]
+    names_host: bool  # some matching rule spells the host out, with no wildcard
+    budget: tuple[str, int] | None = None  # the id of the rule that sets it, and its size
+    pace: tuple[str, Rate] | None = None  # the same for its rate
+    dlp_action: str = "block"
+    responses_action: str = "block"
+    allow_private: bool = False
+    body_placeholders: str = "check"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a secret is read from. Exactly one of `env`, `file` and `command` is set."""
+
+    directory: Path
+    env: str | None = None
+    file: Path | None = None
+    command: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Credential:
+    name: str
+    source: Source
+    hosts: tuple[HostPattern, ...]
+    auth: frozenset[str] = frozenset({"bearer", "basic"})
+    env: tuple[str, ...] = ()
+    optional: bool = False
+
+    @property
+    def placeholder(self) -> str:
+        return PLACEHOLDER_PREFIX + self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Redirects:
+    cross_host: str = "allowed"
+    max_hops: int = 10
+
+
+@dataclass(frozen=True, slots=True)
+class HeaderRules:
+    forbid: tuple[str, ...] = ()
+    permit: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ParentProxy:
+    host: str
+    port: int
+    user: str | None = None
+    password: str | Source | None = field(default=None, repr=False)
+    resolves: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkSettings:
+    allow_private: tuple[Network, ...] = ()
+    hosts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    ca_file: str | None = None  # the certificates themselves, as PEM
+    parent_proxy: ParentProxy | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Policy:
+    allow: tuple[Rule, ...]
+    deny: tuple[Rule, ...]
+    credentials: Mapping[str, Credential]
+    redirects: Redirects
+    headers: HeaderRules
+    dlp_detect: frozenset[str]
+    dlp_ignore: frozenset[str]
+    responses_detect: frozenset[str]
+    patterns: Mapping[str, AuthorPattern]
+    limits: Limits
+    network: NetworkSettings
