@@ -1,0 +1,37 @@
+"""The chain: one mitmproxy addon per control."""
+
+from collections.abc import Callable, Sequence
+
+from addons.addresses import Addresses
+from addons.budget import Budget
+from addons.destination import Destination
+from addons.dlp import Dlp
+from addons.header_rules import HeaderRules
+from addons.placeholders import Placeholders
+from addons.redirects import Redirects
+from addons.response_secrets import ResponseSecrets
+from addons.sizes import RequestSize, ResponseSize
+from addons.substitute import Substitute
+from addons.well_formed import WellFormed
+from broker.chain.custom import CustomAddon
+from broker.chain.runner import RESOLVE
+
+
+def chain(custom: Sequence[CustomAddon], budget: Budget, is_own: Callable[[str, int], bool]) -> list[object]:
+    """The order of checks. The first denial gives the code."""
+    return [
+        WellFormed(),
+        Destination(),
+        HeaderRules(),
+        RequestSize(),
+        Placeholders(),
+        Dlp(),
+        *custom,  # their response hooks run last, once the response has been scanned
+        budget,
+        RESOLVE,
+        Addresses(is_own),
+        Substitute(),
+        ResponseSecrets(),
+        Redirects(),
+        ResponseSize(),
+    ]

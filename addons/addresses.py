@@ -1,0 +1,29 @@
+"""Vets the addresses that a name resolved to. The host connects to these and to no others."""
+
+from collections.abc import Callable
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, review_of
+from broker.policy.judge import RuleDenial
+
+
+class Addresses:
+    name = "addresses"
+
+    def __init__(self, is_own: Callable[[str, int], bool]) -> None:
+        self._is_own = is_own
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        review = review_of(flow)
+        target, terms = review.allowed()
+        try:
+            review.snapshot.judge.addresses(
+                flow.request.data.method.decode(), target, terms, review.addresses
+            )
+        except RuleDenial as denial:
+            review.rule = denial.rule.id
+            raise
+        for address in review.addresses:
+            if self._is_own(address, target.port):
+                raise Denial(Code.DESTINATION_DENIED, f"port {target.port} of {address} is the broker's own")

@@ -1,0 +1,59 @@
+"""Request budgets and rates. They belong to the process, so a policy reload does not refill them."""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, Review, review_of
+from broker.policy.model import Policy, Rate
+
+_GLOBAL = ""  # no rule has this id
+
+
+class Budget:
+    name = "budget"
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._spent: Counter[str] = Counter()
+        self._turns: dict[str, list[float]] = defaultdict(list)  # each a heap of the latest start times
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        review = review_of(flow)
+        _, terms = review.allowed()
+        budgets = [(_GLOBAL, review.limits.requests), *([terms.budget] if terms.budget else ())]
+        for owner, size in budgets:
+            if size is not None and self._spent[owner] >= size:
+                whose = f"rule {owner!r}" if owner else "limits.requests"
+                raise Denial(
+                    Code.EGRESS_BUDGET_EXHAUSTED, f"the budget of {size} requests ({whose}) is spent"
+                )
+        if review.limits.rate or terms.pace:
+            rates = [(_GLOBAL, review.limits.rate)] if review.limits.rate else []
+            self._take_turn(review, rates + ([terms.pace] if terms.pace else []))
+        for owner, _ in budgets:
+            self._spent[owner] += 1
+
+    def _take_turn(self, review: Review, rates: list[tuple[str, Rate]]) -> None:
+        """No window of a rate's length sees more than its number of requests start."""
+        now = start = self._clock()
+        for owner, rate in rates:
+            turns = self._turns[owner]
+            while len(turns) > rate.requests or (turns and turns[0] + rate.seconds <= now):
+                heapq.heappop(turns)
+            if len(turns) == rate.requests:
+                start = max(start, turns[0] + rate.seconds)
+        review.delay = start - now
+        if review.delay >= review.limits.request_timeout:
+            reason = f"under `rate` the request would wait {review.delay:.1f}s, past request_timeout"
+            raise Denial(Code.EGRESS_TIMEOUT, reason, retry_after=review.delay)
+        for owner, _ in rates:
+            heapq.heappush(self._turns[owner], start)
+
+    def left(self, policy: Policy) -> dict[tuple[str, ...], float]:
+        """What remains of each budget, by rule id; the global one has an empty id."""
+        budgets = [(_GLOBAL, policy.limits.requests), *(rule.budget for rule in policy.allow if rule.budget)]
+        return {(owner,): max(0, size - self._spent[owner]) for owner, size in budgets if size is not None}

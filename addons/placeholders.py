@@ -1,0 +1,100 @@
+"""Checks that each placeholder is bound, and stands where its credential may go."""
+
+from functools import partial
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, Review, review_of
+from broker.chain.messages import Fields
+from broker.credentials import placeholders
+from broker.credentials.placeholders import PREFIX, BodySearch, Spot, fill
+
+MAX_IN_BODY = 10_000
+
+
+class Placeholders:
+    name = "placeholders"
+
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        review, data = review_of(flow), flow.request.data
+        target, terms = review.allowed()
+        review.head_has_placeholder, review.spots = False, ()
+        check = partial(_check_head, review)
+        fill(target.host.encode(), ("the host name",), check)
+        placeholders.fill_target(data.path, check)
+        for name, value in data.headers.fields:
+            if PREFIX in name:
+                fill(name, ("the name of a header",), check)
+            if PREFIX in value or len(name) == len(b"authorization"):
+                placeholders.fill_header(name, value, check)
+
+        # A secret of another length would break the framing of these.
+        inspection = review.request_inspection
+        fixed = inspection.grpc or b"aws-chunked" in inspection.encoding.lower()
+        review.escape = (
+            None if fixed else placeholders.escape_for(review.request_values.get(b"content-type", b""))
+        )
+        if terms.body_placeholders == "check":
+            review.inspect_request(_Body(review))
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        if trailers := flow.request.data.trailers:
+            _deny_in_trailers(review_of(flow), trailers.fields)
+
+
+def _deny_in_trailers(review: Review, fields: Fields) -> None:
+    for name, value in fields:
+        fill(name + b": " + value, ("a trailer",), partial(_check_head, review))
+
+
+def _check_head(review: Review, name: str, placements: tuple[str, ...]) -> bytes:
+    _check(review, name, placements)
+    review.head_has_placeholder = True
+    return b""
+
+
+def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
+    target, _ = review.allowed()
+    credential = review.policy.credentials.get(name)
+    hint = "; to send it as plain text, set body_placeholders: text" if placements == ("body",) else ""
+    if credential is None or name not in review.snapshot.secrets:
+        why = "is optional and has no value" if credential else "is not defined"
+        raise Denial(
+            Code.UNKNOWN_CREDENTIAL_PLACEHOLDER, f"credential {name!r} in {placements[0]} {why}{hint}"
+        )
+    if not any(host.matches(target) for host in credential.hosts):
+        raise Denial(
+            Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} is not for {target.origin}{hint}"
+        )
+    if credential.auth.isdisjoint(placements):
+        permitted = ", ".join(sorted(credential.auth))
+        raise Denial(
+            Code.CREDENTIAL_PLACEMENT_DENIED,
+            f"credential {name!r} is in {placements[0]}, and its auth is [{permitted}]{hint}",
+        )
+
+
+class _Body:
+    """Leaves the placeholders of each body or message in `review.spots`."""
+
+    def __init__(self, review: Review) -> None:
+        self._review = review
+        self._search: BodySearch | None = None
+        self._spots: list[Spot] = []
+
+    def feed(self, data: bytes) -> int:
+        self._search = self._search or BodySearch()
+        for spot in self._search.feed(data):
+            self._accept(spot)
+        return 0
+
+    def finish(self) -> None:
+        for spot in self._search.finish() if self._search else ():
+            self._accept(spot)
+        self._review.spots, self._spots = self._spots, []
+
+    def _accept(self, spot: Spot) -> None:
+        _check(self._review, spot.name, spot.placements if self._review.escape else ("a binary message",))
+        self._spots.append(spot)
+        if len(self._spots) > MAX_IN_BODY:
+            raise Denial(Code.REQUEST_TOO_LARGE, f"the body has more than {MAX_IN_BODY} placeholders")

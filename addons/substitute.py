@@ -1,0 +1,100 @@
+"""Writes the copy of a request that leaves, with secrets in place of placeholders.
+
+The flow keeps its placeholders, so no other addon, log or record can see a secret.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, Review, review_of
+from broker.chain.messages import with_length, without
+from broker.chain.review import Outbound
+from broker.credentials.placeholders import fill_header, fill_target, splice
+from broker.policy.addresses import Reach, as_address, reach_of
+from broker.policy.hosts import Target
+from broker.scan.codings import decoder_for
+
+
+class Substitute:
+    name = "substitute"
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        review, data = review_of(flow), flow.request.data
+        target, _ = review.allowed()
+        path, fields = data.path, without(data.headers.fields, (b"host",))
+        if review.head_has_placeholder:
+            lookup = partial(_secret, review)
+            path = fill_target(path, lookup)
+            fields = [(name, fill_header(name, value, lookup)) for name, value in fields]
+
+        body, length = review.body.pieces, review.body.size
+        if review.spots:
+            # The body leaves decoded: compressing a secret beside the sandbox's text would leak it by size.
+            edits = _edits(review)
+            body = partial(_filled_body, review, edits)
+            length = review.request_inspection.decoded + sum(
+                len(new) - end + start for start, end, new in edits
+            )
+            fields = without(fields, (b"content-encoding",))
+        declared = review.request_values.get(b"content-length")
+        if not review.streaming and (
+            int(declared) != length if declared else length or data.method in _UPLOADS
+        ):
+            fields = with_length(fields, length)
+
+        review.outbound = Outbound(
+            data.method,
+            data.scheme,
+            _authority(review.request_values.get(b"host") or data.authority, target),
+            path,
+            fields,
+            body if length and not review.streaming else None,
+            data.trailers.fields if data.trailers else None,
+        )
+
+    def websocket_message(self, flow: http.HTTPFlow) -> None:
+        assert flow.websocket
+        review, message = review_of(flow), flow.websocket.messages[-1]
+        if message.from_client and review.spots and not message.dropped:
+            review.outbound_message = b"".join(splice([message.content], _edits(review)))
+
+
+_UPLOADS = (b"POST", b"PUT", b"PATCH")
+
+
+def _authority(as_sent: bytes, target: Target) -> bytes:
+    """A signature may cover `Host`, so a plain spelling is kept. An odd one is made canonical."""
+    canonical = target.authority.encode()
+    return as_sent if as_sent.lower() in (canonical, b"%s:%d" % (canonical, target.port)) else canonical
+
+
+def _secret(review: Review, name: str, _placements: tuple[str, ...] = ()) -> bytes:
+    if name not in review.credentials:
+        target, _ = review.allowed()
+        if target.scheme != "https" and not _stays_on_this_machine(review):
+            raise Denial(
+                Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} would travel over plain http"
+            )
+        review.credentials.append(name)
+    return review.snapshot.secrets[name]
+
+
+def _stays_on_this_machine(review: Review) -> bool:
+    addresses = [as_address(address) for address in review.addresses]
+    direct = review.policy.network.parent_proxy is None and bool(addresses)
+    return direct and all(address and reach_of(address) is Reach.LOOPBACK for address in addresses)
+
+
+def _edits(review: Review) -> list[tuple[int, int, bytes]]:
+    assert review.escape
+    escaped = {name: review.escape(_secret(review, name)) for name in {spot.name: 0 for spot in review.spots}}
+    return [(spot.start, spot.end, escaped[spot.name]) for spot in review.spots]
+
+
+def _filled_body(review: Review, edits: list[tuple[int, int, bytes]]) -> Iterator[bytes]:
+    pieces = review.body.pieces()
+    if decoder := decoder_for(review.request_inspection.encoding):
+        pieces = (piece for encoded in review.body.pieces() for piece in decoder.feed(encoded))
+    return splice(pieces, edits)

@@ -1,0 +1,47 @@
+"""Refuses a request that two parsers could read differently, whichever host or addon made it."""
+
+import re
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, review_of
+from broker.chain.messages import MAX_HEAD_BYTES, Fields, is_token, size_of, well_formed
+
+_PATH = re.compile(rb"/[^\x00-\x20\x7f#]*")
+_LENGTH = re.compile(rb"[0-9]{1,18}")
+
+
+def _check(fields: Fields, extra: int = 0) -> None:
+    if size_of(fields) + extra > MAX_HEAD_BYTES:
+        raise Denial(Code.REQUEST_TOO_LARGE, f"the head or trailers are larger than {MAX_HEAD_BYTES} bytes")
+    if not well_formed(fields):
+        raise Denial(Code.EGRESS_PROTOCOL_INVALID, "a header has a malformed name or a control character")
+
+
+class WellFormed:
+    name = "well_formed"
+
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        data, values = flow.request.data, review_of(flow).request_values
+        fields = data.headers.fields
+        _check(fields, len(data.path))
+        if not is_token(data.method) or data.method != data.method.upper() or data.method == b"CONNECT":
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the method is malformed, or CONNECT inside a tunnel")
+        if data.http_version not in (b"HTTP/1.1", b"HTTP/2.0", b"HTTP/1.0"):
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the version is not HTTP/1.0, 1.1 or 2")
+        if len(values) < len(fields) and len(data.headers.get_all("host")) > 1:
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has more than one Host header")
+        if b"host" not in values and data.http_version == b"HTTP/1.1":
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has no Host header")
+        if not _LENGTH.fullmatch(values.get(b"content-length", b"0")):
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "Content-Length is not one number")
+        if values.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the only transfer coding accepted is chunked")
+        if not _PATH.fullmatch(data.path) and (data.method, data.path) != (b"OPTIONS", b"*"):
+            raise Denial(
+                Code.DESTINATION_DENIED, "the request target is not a path, or has a space or fragment"
+            )
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        if trailers := flow.request.data.trailers:
+            _check(trailers.fields)

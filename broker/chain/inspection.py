@@ -1,0 +1,198 @@
+"""Feeds one direction of a body to the addons' inspectors, decoded once for all of them.
+
+`cleared` counts the bytes, as sent, that every inspector has passed. A host forwards no more.
+The methods are generators that yield after each slice of work, so that a host can serve other
+requests during a long scan.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+from broker.codes import Code, Denial
+from broker.scan.codings import Decoder, decoder_for
+from broker.scan.findings import DecodeError
+from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc
+
+type Work = Iterator[None]
+
+_SLICE = 512 * 1024
+_CALL_COST = 2048  # what one more piece or message is worth in bytes, when slicing work
+_TEXT = bytes([*range(0x20, 0x7F), *range(0x80, 0xFF)])
+
+
+class Inspector(Protocol):
+    """Judges a body, or each message of a stream in turn. Either method may raise `Denial`."""
+
+    def feed(self, data: bytes) -> int:
+        """Takes the next bytes, and returns how many more of those fed so far are cleared."""
+
+    def finish(self) -> None:
+        """Ends the body or message, which clears the rest. Another message may follow."""
+
+
+class Post:
+    """An inspector in its place in the chain. A `wire` one sees encoded bytes, and holds none back."""
+
+    __slots__ = ("cleared", "inspector", "stage", "wire")
+
+    def __init__(self, stage: str, inspector: Inspector, wire: bool) -> None:
+        self.stage = stage
+        self.inspector = inspector
+        self.wire = wire
+        self.cleared = 0
+
+
+class Inspection:
+    # Limits on the bytes as sent, on what they decode to, and on one gRPC message.
+    most_sent: float = math.inf
+    most_decoded: float = math.inf
+    largest_message = 0
+
+    size = 0
+    cleared = 0
+    decoded = 0
+    _effort = 0
+    _decoder: Decoder | None = None
+    _messages: GrpcMessages | None = None
+    _verdict: Denial | None = None
+    _checkpoints: deque[tuple[int, int]]  # (bytes as sent, bytes that those had decoded to)
+
+    def __init__(self, values: dict[bytes, bytes], *, outbound: bool) -> None:
+        self.posts: list[Post] = []
+        self.encoding = values.get(b"content-encoding", b"")
+        self.grpc = is_grpc(values.get(b"content-type", b""))
+        self._values = values
+        self._outbound = outbound
+
+    @property
+    def encoded(self) -> bool:
+        return bool(self.encoding) or self.grpc
+
+    @property
+    def held_whole(self) -> bool:
+        """Nothing will be cleared before the end."""
+        return self._decoder is not None and not self._decoder.prompt
+
+    def feed(self, data: bytes) -> Work:
+        first = not self.size
+        self._count(data)
+        try:
+            if first and self.encoded:
+                self._set_up()
+            if self._messages:
+                yield from self._feed_messages(self._messages, data)
+            elif self._decoder:
+                yield from self._feed_encoded(self._decoder, data)
+            else:
+                yield from self._feed_content(data, self._outbound)
+                self.cleared = self._content_cleared()
+        except (DecodeError, MessageTooLarge) as error:
+            raise self._refusal(error) from None
+
+    def finish(self) -> None:
+        try:
+            if framing := self._messages or self._decoder:
+                framing.finish()
+        except DecodeError as error:
+            raise self._refusal(error) from None
+        self._finish_posts()
+        self.cleared = self.size
+
+    def message(self, data: bytes) -> Work:
+        """Judges one whole WebSocket message."""
+        self._count(data)
+        yield from self._feed_content(data, False)
+        self._finish_posts()
+
+    def _set_up(self) -> None:
+        self._decoder = decoder_for(self.encoding)
+        self._checkpoints = deque()
+        if self.grpc:
+            if self._decoder:
+                raise DecodeError("gRPC has no Content-Encoding")
+            self._messages = GrpcMessages(self._values.get(b"grpc-encoding", b""), self.largest_message)
+
+    def _feed_messages(self, messages: GrpcMessages, data: bytes) -> Work:
+        for frame, content in messages.feed(data):
+            if content is not None:
+                self._offer(frame, True, False)
+            yield from self._feed_content(frame[5:] if content is None else content, False)
+            self._finish_posts()
+            self.cleared += len(frame)
+
+    def _feed_encoded(self, decoder: Decoder, data: bytes) -> Work:
+        """Bytes as sent are cleared up to a point whose decoded output is cleared.
+
+        Formats have room for plain text that decodes to nothing, such as gzip's file name. So trailing
+        text that yields no output is held until the wire inspectors have seen its end.
+        """
+        self._offer(data, True, self._outbound)
+        binary = data.rstrip(_TEXT)
+        position = self.size - len(data)
+        for part in (binary, data[len(binary) :]):
+            if not part:
+                continue
+            before = self.decoded
+            for piece in decoder.feed(part):
+                yield from self._feed_content(piece, self._outbound)
+            position += len(part)
+            if decoder.prompt and not self._outbound and (part is binary or self.decoded > before):
+                if self._checkpoints and self._checkpoints[-1][1] == self.decoded:
+                    self._checkpoints.pop()
+                self._checkpoints.append((position, self.decoded))
+        content_cleared = self._content_cleared()
+        while self._checkpoints and self._checkpoints[0][1] <= content_cleared:
+            self.cleared = self._checkpoints.popleft()[0]
+
+    def _feed_content(self, data: bytes, patient: bool) -> Work:
+        self.decoded += len(data)
+        if self.decoded > self.most_decoded:
+            raise self._too_large(f"decodes to more than {self.most_decoded} bytes")
+        for offset in range(0, len(data) or 1, _SLICE):
+            if self._effort > _SLICE:
+                self._effort = 0
+                yield
+            piece = data[offset : offset + _SLICE]
+            self._effort += len(piece) + _CALL_COST
+            if piece:
+                self._offer(piece, False, patient)
+
+    def _offer(self, data: bytes, wire: bool, patient: bool) -> None:
+        """`patient` keeps a denial until the end, since an earlier stage may yet have one of its own.
+        That way the code does not depend on how the body was cut into pieces."""
+        for position, post in enumerate(self.posts):
+            if post.wire is wire:
+                try:
+                    post.cleared += post.inspector.feed(data)
+                except Denial as denial:
+                    if not patient:
+                        raise
+                    self._verdict = denial
+                    del self.posts[position:]
+
+    def _finish_posts(self) -> None:
+        for post in self.posts:
+            post.inspector.finish()
+        if self._verdict:
+            raise self._verdict
+
+    def _content_cleared(self) -> int:
+        return min([post.cleared for post in self.posts if not post.wire], default=self.decoded)
+
+    def _count(self, data: bytes) -> None:
+        self.size += len(data)
+        if self.size > self.most_sent:
+            raise self._too_large(f"is larger than {self.most_sent} bytes")
+
+    def _too_large(self, what: str) -> Denial:
+        if self._outbound:
+            return Denial(Code.REQUEST_TOO_LARGE, f"the request body {what}")
+        return Denial(Code.RESULT_TOO_LARGE, f"the response body {what}")
+
+    def _refusal(self, error: DecodeError | MessageTooLarge) -> Denial:
+        if isinstance(error, MessageTooLarge):
+            return self._too_large(f"has a message over limits.message_bytes ({self.largest_message})")
+        code = Code.REQUEST_INVALID if self._outbound else Code.RESPONSE_SECRET_BLOCKED
+        return Denial(code, f"the body cannot be decoded for scanning: {error}")

@@ -1,0 +1,137 @@
+"""mitmproxy's messages, built quickly, and the rules for header fields that every host shares."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+from mitmproxy import http
+
+type Fields = Sequence[tuple[bytes, bytes]]
+
+MAX_HEAD_BYTES = 64 * 1024
+SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
+
+_TOKEN_BYTES = b"!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+# RFC 9110 7.6.1, with the fields that are addressed to a proxy.
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive te transfer-encoding upgrade http2-settings "
+    b"proxy-connection proxy-authorization proxy-authenticate".split()
+)
+# Naming these in Connection must not strip them, or the next hop would read the body another way.
+_ESSENTIAL = frozenset({b"host", b"content-length", b"content-encoding", b"content-type", b"grpc-encoding"})
+
+
+class BodyUnavailable(RuntimeError):
+    pass
+
+
+class _Strict(http.Message):
+    """An addon that checks a body must not mistake one that it cannot see for an empty one."""
+
+    @property
+    def raw_content(self) -> bytes | None:
+        if self.data.content is None:
+            raise BodyUnavailable("this body is streamed or too large to read whole; use an inspector")
+        return self.data.content
+
+    @raw_content.setter
+    def raw_content(self, content: bytes | None) -> None:
+        self.data.content = content
+
+
+class Request(_Strict, http.Request):
+    pass
+
+
+class Response(_Strict, http.Response):
+    def __repr__(self) -> str:
+        return f"Response({self.status_code})"
+
+
+# These skip the constructors, whose run-time type checks cost more than all the rest of a request.
+
+
+def make_headers(fields: Iterable[tuple[bytes, bytes]]) -> http.Headers:
+    headers = http.Headers.__new__(http.Headers)
+    headers.fields = tuple(fields)
+    return headers
+
+
+def _begin(data: http.MessageData, version: bytes, fields: Fields) -> None:
+    data.http_version = version
+    data.headers = make_headers(fields)
+    data.content = data.trailers = data.timestamp_end = None
+    data.timestamp_start = time.time()
+
+
+def make_request(
+    method: bytes, scheme: bytes, authority: bytes, path: bytes, version: bytes, fields: Fields
+) -> http.Request:
+    """`scheme` and `authority` are those of the request target, if it has them."""
+    request = Request.__new__(Request)
+    data = request.data = http.RequestData.__new__(http.RequestData)
+    _begin(data, version, fields)
+    data.method, data.scheme, data.authority, data.path = method, scheme, authority, path
+    data.host, data.port = "", 0
+    return request
+
+
+def make_response(status: int, reason: bytes, version: bytes, fields: Fields) -> http.Response:
+    response = Response.__new__(Response)
+    data = response.data = http.ResponseData.__new__(http.ResponseData)
+    _begin(data, version, fields)
+    data.status_code, data.reason = status, reason
+    return response
+
+
+def by_name(fields: Fields) -> dict[bytes, bytes]:
+    """Values by lower-case name, with repeats joined as RFC 9110 5.3 joins them."""
+    values = {name.lower(): value for name, value in fields}
+    if len(values) < len(fields):
+        repeats: dict[bytes, list[bytes]] = {}
+        for name, value in fields:
+            repeats.setdefault(name.lower(), []).append(value)
+        return {name: b", ".join(parts) for name, parts in repeats.items()}
+    return values
+
+
+def tokens(value: bytes) -> list[bytes]:
+    return [token.strip() for token in value.lower().split(b",")]
+
+
+def is_token(text: bytes) -> bool:
+    return bool(text) and not text.translate(None, _TOKEN_BYTES)
+
+
+def well_formed(fields: Fields, reason: bytes = b"") -> bool:
+    """Whether these can be written as HTTP/1 without turning into other fields."""
+    if not fields:
+        return not _CONTROL.search(reason)
+    names, values = zip(*fields, strict=True)
+    return all(names) and is_token(b"".join(names)) and not _CONTROL.search(b"".join(values) + reason)
+
+
+def size_of(fields: Fields) -> int:
+    return sum([len(name) + len(value) + 4 for name, value in fields])
+
+
+def hop_by_hop(values: dict[bytes, bytes]) -> set[bytes]:
+    """The lower-case names, among `values`, that belong to one connection."""
+    names = values.keys() & _HOP_BY_HOP
+    if b"connection" in names:
+        names |= (values.keys() & tokens(values[b"connection"])) - _ESSENTIAL
+    return names
+
+
+def without(fields: Fields, names: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
+    return [field for field in fields if field[0].lower() not in names]
+
+
+def with_length(fields: Fields, length: int) -> list[tuple[bytes, bytes]]:
+    return [*without(fields, (b"content-length",)), (b"Content-Length", b"%d" % length)]
+
+
+def has_body(method: bytes, status: int) -> bool:
+    """Whether a response may have one (RFC 9110 6.4.1)."""
+    return method != b"HEAD" and status >= 200 and status not in (204, 304)

@@ -1,0 +1,72 @@
+"""The audit record of a finished request."""
+
+import re
+import time
+from functools import lru_cache
+from typing import Any
+
+from broker.chain.review import Review
+from broker.codes import Denial
+
+MAX_REASON = 512
+MAX_PATH = 2048
+
+
+@lru_cache(maxsize=1)
+def _second(epoch: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch))
+
+
+def _host_as_sent(review: Review) -> str:
+    data = review.flow.request.data
+    sent = (
+        review.tunnel.authority
+        if review.tunnel
+        else data.authority or review.request_values.get(b"host", b"")
+    )
+    return sent.decode(errors="replace")
+
+
+def audit_record(review: Review, denial: Denial | None, execution_id: str) -> dict[str, Any]:
+    data, target, mask = review.flow.request.data, review.target, review.snapshot.scanner.mask
+    method = data.method.decode(errors="replace")
+    path = data.path.partition(b"?")[0].decode(errors="replace")
+    # Detectors see the host as it was sent: in lower case, a token has lost its shape.
+    sent_host = _host_as_sent(review)
+    host = target.host if target else sent_host
+    reason = denial.reason if denial else ""
+    if mask(together := f"{method} {sent_host} {path}") != together:
+        method, path = mask(method), mask(path)
+        if (masked := mask(sent_host)) != sent_host:
+            reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())
+    began = data.timestamp_start
+    record = {
+        "time": f"{_second(int(began))}.{int(began % 1 * 1000):03d}Z",
+        "requestId": review.flow.id,
+        "executionId": execution_id,
+        "decision": "deny" if denial else "allow",
+        "rule": review.rule or None,
+        "method": method[:32],
+        "scheme": target and target.scheme,
+        "host": host[:255],
+        "port": target and target.port,
+        "path": path[:MAX_PATH],
+        "status": review.status,
+        "requestBytes": review.request_inspection.size,
+        "responseBytes": review.response_bytes,
+        "durationMs": round((time.monotonic() - review.started) * 1000, 2),
+        "credentials": review.credentials,
+        **review.notes,
+    }
+    if review.answered_by:
+        record["answeredBy"] = review.answered_by
+    if denial:
+        record |= {
+            "message": "Governed vendor tool execution failed",
+            "code": denial.code.text,
+            "childExecId": review.flow.id,
+            "executionTier": "proxy",
+            "planeReason": mask(reason)[:MAX_REASON],
+            "sent": review.sent,
+        }
+    return record

@@ -1,0 +1,97 @@
+"""What the chain knows about one request. Addons reach it from the flow with `review_of`."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mitmproxy import http
+
+from broker.chain.inspection import Inspection, Inspector, Post
+from broker.chain.messages import Fields
+from broker.chain.snapshot import Snapshot
+from broker.chain.spool import Spool
+from broker.credentials.placeholders import Escape, Spot
+from broker.policy.hosts import Target
+from broker.policy.model import Limits, Terms
+
+
+class Tunnel(NamedTuple):
+    """The CONNECT request and TLS handshake that a request arrived inside."""
+
+    authority: bytes
+    fields: Fields
+    tls: bool = False
+    sni: str | None = None
+
+
+class Outbound(NamedTuple):
+    """The request as it leaves, secrets included. Never log it. `fields` has no Host."""
+
+    method: bytes
+    scheme: bytes
+    authority: bytes
+    path: bytes
+    fields: Fields
+    body: Callable[[], Iterator[bytes]] | None  # each call starts over; None if empty or streamed
+    trailers: Fields | None
+
+
+class Review:
+    # Set by the host.
+    websocket = False
+    streaming = False  # the request body goes message by message, after the head has been judged
+    addresses: Sequence[str] = ()  # empty if a parent proxy resolves the name
+    sent = False  # the request may have reached the upstream
+    status = 0
+    response_bytes = 0
+
+    # Set by the runner.
+    stage = ""
+    answered_by = ""  # the user's addon that made the response itself
+    request_values: dict[bytes, bytes]  # header values by lower-case name
+    response_values: dict[bytes, bytes]
+    request_inspection: Inspection
+    response_inspection: Inspection
+
+    # Set by the addons.
+    target: Target | None = None
+    terms: Terms | None = None
+    rule = ""
+    hops = 0  # redirects that led here
+    delay = 0.0  # seconds to wait, under `rate`
+    head_has_placeholder = False
+    spots: Sequence[Spot] = ()  # the placeholders in the body, or in the current message
+    escape: Escape | None = None  # how a secret is written there; None if it cannot be
+    outbound: Outbound | None = None
+    outbound_message = b""
+
+    def __init__(self, flow: http.HTTPFlow, snapshot: Snapshot, tunnel: Tunnel | None, body: Spool) -> None:
+        self.flow = flow
+        self.snapshot = snapshot
+        self.policy = snapshot.policy
+        self.limits: Limits = snapshot.policy.limits
+        self.tunnel = tunnel
+        self.body = body
+        self.started = time.monotonic()
+        self.trace: dict[str, None] = {}  # the stages that ran, in order
+        self.credentials: list[str] = []
+        self.notes: dict[str, Any] = {}  # optional members of the audit record
+
+    def allowed(self) -> tuple[Target, Terms]:
+        """The destination and its terms, for any stage after `destination`."""
+        assert self.target and self.terms
+        return self.target, self.terms
+
+    def inspect_request(self, inspector: Inspector, *, wire: bool = False) -> None:
+        """Call from `requestheaders`."""
+        self.request_inspection.posts.append(Post(self.stage, inspector, wire))
+
+    def inspect_response(self, inspector: Inspector, *, wire: bool = False) -> None:
+        """Call from `responseheaders`."""
+        self.response_inspection.posts.append(Post(self.stage, inspector, wire))
+
+
+def review_of(flow: http.HTTPFlow) -> Review:
+    # An attribute, because mitmproxy copies and saves `flow.metadata`.
+    review: Review = flow.egress_review  # type: ignore[attr-defined]
+    return review

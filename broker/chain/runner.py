@@ -1,0 +1,281 @@
+"""Calls the addons in order and stops at the first denial.
+
+A host opens a review, then calls `request_head`, feeds `request_inspection`, and calls `request`.
+It resolves the name, calls `resolved`, and sends `review.outbound`. The response takes the same
+steps. Whatever a step raises goes to `denial_for`, and every review ends with `close`.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from mitmproxy import http
+from mitmproxy.websocket import WebSocketMessage
+
+from broker.chain.custom import CustomAddon, Hook
+from broker.chain.inspection import Inspection, Post, Work
+from broker.chain.messages import by_name
+from broker.chain.record import audit_record
+from broker.chain.review import Review, Tunnel
+from broker.chain.snapshot import PolicyStore
+from broker.chain.spool import Room, Spool
+from broker.codes import Code, Denial
+from broker.credentials.placeholders import escape_for_text
+from broker.observe.audit import AuditLog
+from broker.observe.masking import MaskingFilter
+from broker.observe.metrics import Metrics
+from broker.policy.hosts import join_authority
+
+RESOLVE = object()  # the place in a chain at which the host looks up the name
+READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
+_NO_AUDIT = "the audit log cannot be written"
+
+type Hooks = list[tuple[str, Hook]]
+
+log = logging.getLogger(__name__)
+
+
+def _hooks(addons: Sequence[Any], event: str) -> Hooks:
+    found = [
+        (
+            addon.name,
+            addon.hooks.get(event) if isinstance(addon, CustomAddon) else getattr(addon, event, None),
+        )
+        for addon in addons
+    ]
+    return [(name, hook) for name, hook in found if hook]
+
+
+def _run(hooks: Hooks, review: Review) -> None:
+    flow, trace = review.flow, review.trace
+    for name, hook in hooks:
+        review.stage = name
+        trace[name] = None
+        hook(flow)
+    review.stage = ""
+
+
+def _state_of(message: http.Message) -> tuple[object, ...]:
+    """Differs after any change to a message."""
+    data = message.data
+    return (*vars(data).values(), data.headers.fields, data.trailers and data.trailers.fields)
+
+
+def _changes_response(hooks: Hooks, review: Review) -> bool:
+    response = review.flow.response
+    assert response
+    before = _state_of(response)
+    _run(hooks, review)
+    return review.flow.response is not response or _state_of(response) != before
+
+
+class Chain:
+    def __init__(
+        self,
+        addons: Sequence[Any],
+        store: PolicyStore,
+        audit: AuditLog,
+        metrics: Metrics,
+        execution_id: str = "",
+    ) -> None:
+        self.store = store
+        self.audit = audit
+        self.metrics = metrics
+        self.room = Room()
+        self.execution_id = execution_id or str(uuid.uuid4())
+        self.custom = [addon for addon in addons if isinstance(addon, CustomAddon)]
+        self._born = time.monotonic()
+
+        own = [addon for addon in addons if addon is not RESOLVE and addon not in self.custom]
+        resolve = addons.index(RESOLVE)
+        first_custom = addons.index(self.custom[0]) if self.custom else resolve
+        self._request_head = _hooks(own, "requestheaders")
+        self._request = _hooks(addons[:first_custom], "request")
+        self._after_custom = _hooks(addons[first_custom + len(self.custom) : resolve], "request")
+        self._resolved = _hooks(addons[resolve + 1 :], "request")
+        self._response_head = _hooks(own, "responseheaders")
+        self._response = _hooks(own, "response")
+        self._message = _hooks(own, "websocket_message")
+        self._custom_request_head = _hooks(self.custom, "requestheaders")
+        self._custom_request = _hooks(self.custom, "request")
+        self._custom_response_head = _hooks(self.custom, "responseheaders")
+        self._custom_response = _hooks(self.custom, "response")
+        self._custom_message = _hooks(self.custom, "websocket_message")
+        self.reads_responses = bool(self._custom_response)
+
+    def start(self) -> None:
+        """Call once the host is about to take requests."""
+        masking = MaskingFilter(self.store.mask)
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(masking)
+        for addon in self.custom:
+            addon.notify("running")
+        self.store.watch()
+
+    def refresh(self) -> None:
+        """What SIGHUP asks for."""
+        self.store.reload_soon()
+        self.audit.reopen()
+
+    def stop(self) -> None:
+        self.store.stop()
+        self.audit.flush()
+        for addon in self.custom:
+            addon.notify("done")
+
+    def time_left(self) -> float | None:
+        deadline = self.store.state[0].policy.limits.deadline
+        return None if deadline is None else self._born + deadline - time.monotonic()
+
+    def not_ready(self) -> Denial | None:
+        """Why every request would be denied just now."""
+        if failure := self.store.state[1]:
+            return Denial(failure.code, failure.reason)
+        if not self.audit.flush():
+            return Denial(Code.EGRESS_UNAVAILABLE, _NO_AUDIT)
+        if (left := self.time_left()) is not None and left <= 0:
+            return Denial(Code.TIMEOUT, "limits.deadline has passed", lasting=True)
+        return None
+
+    def open(self, flow: http.HTTPFlow, tunnel: Tunnel | None) -> Review:
+        snapshot = self.store.state[0]
+        review = Review(flow, snapshot, tunnel, Spool(self.room, snapshot.policy.limits.spool_bytes))
+        flow.egress_review = review  # type: ignore[attr-defined]
+        self._read_head(review)
+        return review
+
+    def _read_head(self, review: Review) -> None:
+        review.request_values = by_name(review.flow.request.data.headers.fields)
+        review.request_inspection = Inspection(review.request_values, outbound=True)
+
+    def request_head(self, review: Review) -> None:
+        if denial := self.not_ready():
+            raise denial
+        _run(self._request_head, review)
+        if self._custom_request_head and self._changes_request(self._custom_request_head, review):
+            if review.flow.request.data.content is not None:
+                raise Denial(Code.EXECUTION_FAILED, "an addon set the body in requestheaders; use request")
+            custom_posts = self._check_head_again(review)
+            review.request_inspection.posts += custom_posts
+
+    def request(self, review: Review) -> Work:
+        """Judges the whole request or, if it is streamed, its head. An addon may leave an answer."""
+        if not (review.streaming or review.websocket):
+            review.request_inspection.finish()
+        _run(self._request, review)
+        if self._custom_request and not review.answered_by:
+            yield from self._offer_request(review)
+        if not review.answered_by:
+            _run(self._after_custom, review)
+
+    def _offer_request(self, review: Review) -> Work:
+        data = review.flow.request.data
+        if not review.streaming and review.body.size <= READABLE_BYTES:
+            data.content = b"".join(review.body.pieces())
+        content = data.content
+        if not self._changes_request(self._custom_request, review) or review.answered_by:
+            return
+        if data.content is not content:
+            self._take_content(review)
+        custom_posts = self._check_head_again(review)
+        for piece in review.body.pieces():
+            yield from review.request_inspection.feed(piece)
+        if not (review.streaming or review.websocket):
+            review.request_inspection.finish()
+        review.request_inspection.posts += custom_posts
+        _run(self._request, review)
+
+    def _take_content(self, review: Review) -> None:
+        if review.streaming:
+            raise Denial(Code.EXECUTION_FAILED, "an addon replaced the body of a streamed request")
+        review.body.close()
+        review.body.append(review.flow.request.data.content or b"")
+
+    def _changes_request(self, hooks: Hooks, review: Review) -> bool:
+        request = review.flow.request
+        before = _state_of(request)
+        for hook in hooks:
+            if not review.answered_by:
+                _run([hook], review)
+        return review.flow.request is not request or _state_of(request) != before
+
+    def _check_head_again(self, review: Review) -> list[Post]:
+        """Starts over on a request that an addon changed. Returns the addons' own inspectors."""
+        names = {addon.name for addon in self.custom}
+        custom_posts = [post for post in review.request_inspection.posts if post.stage in names]
+        data = review.flow.request.data
+        data.authority = join_authority(data.host, data.port).encode()
+        review.tunnel = None
+        self._read_head(review)
+        _run(self._request_head, review)
+        return custom_posts
+
+    def resolved(self, review: Review, addresses: Sequence[str]) -> None:
+        review.addresses = addresses
+        _run(self._resolved, review)
+
+    def response_head(self, review: Review, response: http.Response) -> bool:
+        """Judges a head, interim or final. Users' addons see the final one; True if they changed it."""
+        review.flow.response = response
+        review.response_values = by_name(response.data.headers.fields)
+        review.response_inspection = Inspection(review.response_values, outbound=False)
+        _run(self._response_head, review)
+        final = response.data.status_code >= 200 or response.data.status_code == 101
+        return (
+            bool(self._custom_response_head)
+            and final
+            and _changes_response(self._custom_response_head, review)
+        )
+
+    def response_end(self, review: Review) -> None:
+        review.response_inspection.finish()
+        _run(self._response, review)
+
+    def offer_response(self, review: Review) -> bool:
+        """Shows a scanned response to users' addons. True if they changed it."""
+        return _changes_response(self._custom_response, review)
+
+    def message(self, review: Review, message: WebSocketMessage) -> Work:
+        """Judges a WebSocket message, and leaves what to send in `outbound_message`."""
+        assert review.flow.websocket
+        inspection = review.request_inspection if message.from_client else review.response_inspection
+        content = message.content
+        if message.from_client:
+            review.escape = escape_for_text(content) if message.is_text else None
+        yield from inspection.message(content)
+        review.flow.websocket.messages = [message]  # no history, so memory stays flat
+        if self._custom_message and not message.type.iscontrol():
+            _run(self._custom_message, review)
+            if message.content is not content:
+                yield from inspection.message(message.content)
+                review.flow.websocket.messages = [message]  # the other direction may have had a turn
+        review.outbound_message = message.content
+        _run(self._message, review)
+
+    def denial_for(self, review: Review, error: BaseException) -> Denial:
+        if isinstance(error, Denial):
+            return error
+        log.error("request %s failed", review.flow.id, exc_info=error)
+        culprit = f"{review.stage} raised" if review.stage else "unexpected"
+        return Denial(Code.EXECUTION_FAILED, f"{culprit} {type(error).__name__}: {error}")
+
+    def close(self, review: Review, denial: Denial | None) -> Denial | None:
+        """Records the request, and returns its denial: a new one if an allow could not be recorded."""
+        review.body.close()
+        review.outbound = None
+        review.flow.live = False
+        record = audit_record(review, denial, self.execution_id)
+        if not self.audit.write(record) and denial is None and self.audit.retract(record):
+            unrecorded = Denial(Code.EGRESS_UNAVAILABLE, _NO_AUDIT)
+            review.status = unrecorded.code.status
+            return self.close(review, unrecorded)
+        self.metrics.request(
+            denial.code.text if denial else "",
+            review.rule,
+            record["durationMs"] / 1000,
+            record["requestBytes"],
+            review.response_bytes,
+        )
+        return denial

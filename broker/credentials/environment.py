@@ -1,0 +1,33 @@
+"""The environment that points a client at the broker. It holds placeholders, and never a secret."""
+
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
+
+from broker.policy.model import Policy
+
+JAVA_TRUST_STORE = "ca.p12"
+
+_PROXY = "HTTPS_PROXY https_proxy HTTP_PROXY http_proxy npm_config_proxy npm_config_https_proxy"
+_CA = """SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS
+    npm_config_cafile DENO_CERT CARGO_HTTP_CAINFO AWS_CA_BUNDLE GRPC_DEFAULT_SSL_ROOTS_FILE_PATH
+    HTTPLIB2_CA_CERTS CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE NIX_SSL_CERT_FILE"""
+
+
+def client_environment(policy: Policy, proxy_url: str, ca_path: str) -> dict[str, str]:
+    proxy = urlsplit(proxy_url)
+    java = {
+        **dict.fromkeys(("http.proxyHost", "https.proxyHost"), proxy.hostname),
+        **dict.fromkeys(("http.proxyPort", "https.proxyPort"), proxy.port or 80),
+        "http.nonProxyHosts": "",
+        "javax.net.ssl.trustStore": PurePosixPath(ca_path).with_name(JAVA_TRUST_STORE),
+    }
+    return {
+        **dict.fromkeys(_PROXY.split(), proxy_url),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), ""),
+        "NODE_USE_ENV_PROXY": "1",
+        **dict.fromkeys(_CA.split(), ca_path),
+        "JAVA_TOOL_OPTIONS": " ".join(
+            f'-D{key}="{value}"' if " " in str(value) else f"-D{key}={value}" for key, value in java.items()
+        ),
+        **{name: found.placeholder for found in policy.credentials.values() for name in found.env},
+    }

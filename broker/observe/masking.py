@@ -1,0 +1,31 @@
+"""Keeps secrets out of the process's own log."""
+
+import logging
+import traceback
+from collections.abc import Callable
+
+from broker.codes import Denial
+from broker.scan.scanner import Scanner
+
+
+class MaskingFilter(logging.Filter):
+    """For a handler. Rewrites each record, traceback included, as masked text."""
+
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        super().__init__()
+        self._mask = mask
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        if record.exc_info and record.exc_info[1]:
+            text += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
+        # Control characters are escaped so that text from a sandbox cannot drive a terminal.
+        masked = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in self._mask(text))
+        record.msg = masked.replace("\n", "\n  ")
+        record.args = record.exc_info = record.exc_text = None
+        return True
+
+
+def startup_failure(denial: Denial) -> str:
+    """The message for a broker that cannot start. Its reason may quote a token pasted into a policy."""
+    return f"{denial.code}\n{Scanner((), {}).mask(denial.reason)}"

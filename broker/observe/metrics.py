@@ -1,0 +1,66 @@
+"""Prometheus metrics. Labels hold codes and rule ids, never text that the sandbox chose.
+
+Counting is plain arithmetic on the event loop's thread; prometheus-client only renders a scrape.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+type Reading = Callable[[], Mapping[tuple[str, ...], float]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._requests: Counter[tuple[str, ...]] = Counter()
+        self._latencies = [0] * (len(_BUCKETS) + 1)
+        self._seconds = 0.0
+        self._bytes: dict[tuple[str, ...], int] = {("request",): 0, ("response",): 0}
+        self._reloads: dict[tuple[str, ...], int] = {("ok",): 0, ("failed",): 0}
+        self._gauges: list[tuple[str, str, list[str], Reading]] = []
+
+    def request(self, code: str, rule: str, seconds: float, request_bytes: int, response_bytes: int) -> None:
+        self._requests["deny" if code else "allow", code, rule] += 1
+        self._latencies[bisect_left(_BUCKETS, seconds)] += 1
+        self._seconds += seconds
+        self._bytes["request",] += request_bytes
+        self._bytes["response",] += response_bytes
+
+    def reload(self, ok: bool) -> None:
+        self._reloads["ok" if ok else "failed",] += 1
+
+    def gauge(self, name: str, description: str, labels: list[str], read: Reading) -> None:
+        self._gauges.append((name, description, labels, read))
+
+    def render(self) -> bytes:
+        from prometheus_client import generate_latest
+
+        return generate_latest(self)
+
+    def collect(self) -> "Iterator[Metric]":
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        counters: list[tuple[str, str, list[str], Reading]] = [
+            ("requests", "Requests finished.", ["decision", "code", "rule"], self._requests.copy),
+            ("bytes", "Body bytes from the sandbox and to it.", ["direction"], self._bytes.copy),
+            ("policy_reloads", "Attempts to reload the policy.", ["result"], self._reloads.copy),
+        ]
+        for kind, rows in ((CounterMetricFamily, counters), (GaugeMetricFamily, self._gauges)):
+            for name, description, labels, read in rows:
+                family = kind(f"egress_broker_{name}", description, labels=labels)
+                for values, number in read().items():
+                    family.add_metric(values, number)
+                yield family
+        yield HistogramMetricFamily(
+            "egress_broker_request_duration_seconds",
+            "Time from a request's head to the end of its response.",
+            buckets=list(zip([*map(str, _BUCKETS), "+Inf"], accumulate(self._latencies), strict=True)),
+            sum_value=self._seconds,
+        )
