@@ -1,0 +1,57 @@
+"""`egress-broker env`"""
+
+import json
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+import click
+
+from broker.cli.common import DEFAULT_LISTEN, CannotAnswer, default_state_dir, policy_option, proxy_token
+from broker.codes import Denial
+
+_FORMATS: dict[str, Callable[[dict[str, str]], str]] = {
+    "sh": lambda values: "\n".join(f"export {name}={shlex.quote(value)}" for name, value in values.items()),
+    "dotenv": lambda values: "\n".join(f"{name}={value}" for name, value in values.items()),
+    "json": lambda values: json.dumps(values, indent=2),
+}
+
+
+def _with_token(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme != "http" or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise click.BadParameter("expected http://HOST:PORT", param_hint="--proxy-url") from None
+    if (token := proxy_token()) and not parts.username:
+        return parts._replace(netloc=f"sandbox:{quote(token, safe='')}@{parts.netloc}").geturl()
+    return url
+
+
+@click.command()
+@policy_option
+@click.option("--proxy-url", default=f"http://{DEFAULT_LISTEN}", show_default=True, metavar="URL")
+@click.option(
+    "--ca-path", metavar="PATH", help="Where the client finds ca.pem.  [default: in the state directory]"
+)
+@click.option("--format", "style", type=click.Choice(_FORMATS), default="sh", show_default=True)
+def env(policy: Path, proxy_url: str, ca_path: str | None, style: str) -> None:
+    """Print the proxy, CA and placeholder variables that a client needs.
+
+    Addresses and paths are as the client sees them. No secret is read.
+    """
+    from broker.credentials.environment import client_environment
+    from broker.policy.load import load_policy
+
+    try:
+        loaded = load_policy(policy)
+    except Denial as denial:
+        raise CannotAnswer.because(denial) from None
+    # Absolute, since clients change directory.
+    ca_file = Path(ca_path or default_state_dir() / "ca.pem").absolute()
+    values = client_environment(loaded, _with_token(proxy_url), str(ca_file))
+    if not all(value.isprintable() for value in values.values()):
+        raise CannotAnswer("the proxy URL or CA path holds a control character")
+    click.echo(_FORMATS[style](values))

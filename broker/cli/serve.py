@@ -1,0 +1,88 @@
+"""`egress-broker serve`"""
+
+import logging
+import re
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import Any
+
+import click
+
+from broker.cli.common import (
+    DEFAULT_LISTEN,
+    PATH,
+    TOKEN_VARIABLE,
+    CannotAnswer,
+    default_state_dir,
+    policy_option,
+    proxy_token,
+)
+from broker.codes import Denial
+
+
+def _tcp(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"\[?([^\[\]]*?)\]?:(\d{1,5})", text)
+    if not match or int(match[2]) > 65535 or not match[1]:
+        raise ValueError(f"expected HOST:PORT, such as {DEFAULT_LISTEN}, not {text!r}")
+    return str(ip_address("127.0.0.1" if match[1] == "localhost" else match[1])), int(match[2])
+
+
+def _listener(text: str) -> tuple[str, int] | Path:
+    if text.startswith("vsock:"):
+        raise ValueError("this version has no vsock listener; use HOST:PORT or unix:PATH")
+    return Path(text.removeprefix("unix:")) if text.startswith("unix:") else _tcp(text)
+
+
+def _network(text: str) -> object:
+    return ip_network(text, strict=False)
+
+
+@click.command()
+@policy_option
+@click.option("--listen", type=_listener, multiple=True, default=[DEFAULT_LISTEN], show_default=True,
+              metavar="ADDRESS", help="HOST:PORT or unix:PATH. May be repeated.")  # fmt: skip
+@click.option("--allow-client", type=_network, multiple=True, metavar="CIDR",
+              help="Serve only TCP clients in this range. May be repeated.")  # fmt: skip
+@click.option("--state-dir", type=PATH, metavar="DIR",
+              help="Holds the CA's key.  [default: ~/.local/state/egress-broker]")  # fmt: skip
+@click.option("--export-dir", type=PATH, metavar="DIR", help="Gets the CA's public files, for the sandbox.")
+@click.option("--ca-cert", type=PATH, metavar="FILE", help="Your own CA's certificate, in PEM.")
+@click.option("--ca-key", type=PATH, metavar="FILE", help="Its private key, in PEM.")
+@click.option("--audit", type=PATH, metavar="FILE", help="The audit log.  [default: standard output]")
+@click.option("--execution-id", default="", metavar="ID", help="For audit records.  [default: random]")
+@click.option("--admin", type=_tcp, metavar="HOST:PORT", help="Serves /metrics, /healthz and /readyz.")
+@click.option("--addon", type=PATH, multiple=True, metavar="FILE",
+              help="A mitmproxy script to run inside the chain. May be repeated.")  # fmt: skip
+@click.option("--keep-last-policy", is_flag=True, help="When a reload fails, keep the last good policy.")
+@click.option("--grace", type=click.FloatRange(0), default=10, show_default=True, metavar="SECONDS",
+              help="How long requests in flight may take at shutdown.")  # fmt: skip
+def serve(**options: Any) -> None:
+    """Run the proxy.
+
+    To listen beyond loopback, set EGRESS_BROKER_TOKEN or give --allow-client.
+    """
+    exposed = [
+        found[0]
+        for found in options["listen"]
+        if isinstance(found, tuple) and not ip_address(found[0]).is_loopback
+    ]
+    if exposed and not proxy_token() and not options["allow_client"]:
+        raise CannotAnswer(
+            f"anyone who can reach {exposed[0]} could use your credentials; "
+            f"set {TOKEN_VARIABLE} or give --allow-client"
+        )
+    if bool(options["ca_cert"]) != bool(options["ca_key"]):
+        raise CannotAnswer("--ca-cert and --ca-key go together")
+    options["state_dir"] = options["state_dir"] or default_state_dir()
+    if options["export_dir"] and options["state_dir"].resolve().is_relative_to(
+        options["export_dir"].resolve()
+    ):
+        raise CannotAnswer("--state-dir holds the CA's key, so it cannot be inside --export-dir")
+
+    from broker.service import Settings, run
+
+    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")
+    try:
+        run(Settings(token=proxy_token(), **options))
+    except Denial as denial:
+        raise CannotAnswer.because(denial) from None
