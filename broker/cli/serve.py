@@ -1,7 +1,6 @@
 """`egress-broker serve`"""
 
 import logging
-import re
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,9 @@ from broker.codes import Denial
 
 
 def _tcp(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"\[?([^\[\]]*?)\]?:(\d{1,5})", text)
-    if not match or int(match[2]) > 65535 or not match[1]:
-        raise ValueError(f"expected HOST:PORT, such as {DEFAULT_LISTEN}, not {text!r}")
-    return str(ip_address("127.0.0.1" if match[1] == "localhost" else match[1])), int(match[2])
+    from broker.policy.hosts import listen_address
+
+    return listen_address(text)
 
 
 def _listener(text: str) -> tuple[str, int] | Path:

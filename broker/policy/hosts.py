@@ -5,7 +5,7 @@ A host is read as the WHATWG URL standard reads it, or refused. It is never read
 
 import re
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
 import idna
@@ -102,3 +102,14 @@ def parse_url(url: str) -> tuple[Target, str]:
         raise ValueError(f"the scheme is {scheme}, not http or https")
     host, port = split_authority(match[2])
     return Target(scheme, host, port or DEFAULT_PORTS[scheme], match[3] or "/"), match[4] or ""
+
+
+def listen_address(text: str) -> tuple[str, int]:
+    """`address:port` to listen on. Port 0 asks for any free one."""
+    host, _, port = text.rpartition(":")
+    try:
+        if int(port) not in range(65536):
+            raise ValueError
+        return str(ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))), int(port)
+    except ValueError:
+        raise ValueError(f"expected an IP address and a port, such as 127.0.0.1:3128, not {text!r}") from None

@@ -26,7 +26,7 @@ from broker.chain.review import Tunnel
 from broker.chain.runner import Chain
 from broker.codes import Code, Denial
 from broker.observe.masking import startup_failure
-from broker.policy.hosts import join_authority, split_authority
+from broker.policy.hosts import join_authority, listen_address
 from broker.proxy import stock_layers, stock_options
 from broker.proxy.access import Access
 from broker.proxy.admin import Admin
@@ -132,8 +132,10 @@ class StockHost:
         )
         gateway = Gateway(chain)
         if options.egress_admin:
-            host, port = split_authority(options.egress_admin)
-            self._own_ports.add(*Admin(host, port or 0, gateway).socket.getsockname()[:2])
+            host, port = listen_address(options.egress_admin)
+            admin = Admin(host, port, gateway).socket.getsockname()[:2]
+            self._own_ports.add(*admin)
+            _say(f"metrics and health on http://{join_authority(*admin)}")
         if "web_port" in options:
             for everywhere in ("0.0.0.0", "::"):
                 self._own_ports.add(everywhere, options.web_port)
@@ -149,7 +151,7 @@ class StockHost:
             await server.setup_servers()
         for host, port, *_ in server.listen_addrs():
             self._own_ports.add(host, port)
-            print(f"egress-broker: listening on {join_authority(host, port)}", file=sys.stderr)
+            _say(f"listening on {join_authority(host, port)}")
 
     def done(self) -> None:
         if self._gateway:
@@ -229,7 +231,11 @@ class StockHost:
         return bytes(assemble_response(response))
 
 
+def _say(message: str) -> None:
+    print(f"egress-broker: {message}", file=sys.stderr, flush=True)
+
+
 def _exit(message: str) -> None:
     # At once: mitmproxy catches exceptions from scripts, and serves on while it shuts down.
-    print(f"egress-broker: {message}", file=sys.stderr, flush=True)
+    _say(message)
     os._exit(2)

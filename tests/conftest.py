@@ -1,0 +1,49 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from tests.support.brokers import Broker
+from tests.support.upstream import Upstream
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts brokers, and afterwards checks that none logged a secret or an unexpected traceback."""
+    brokers = []
+
+    def start(policy, *arguments, directory=None, **options):
+        brokers.append(Broker(directory or tmp_path_factory.mktemp("broker"), policy, *arguments, **options))
+        return brokers[-1]
+
+    yield start
+    for broker in brokers:
+        broker.process.kill()
+    for broker in brokers:
+        broker.stop()
+        assert "Traceback" not in broker.log or "--addon" in broker.arguments, broker.log
+
+
+@pytest.fixture
+def serve_upstream():
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(contextlib.closing(Upstream(**options)))
+
+
+@pytest.fixture
+def upstream(serve_upstream):
+    return serve_upstream()
+
+
+@pytest.fixture
+def program():
+    """The path of another project's program. Without it the test is skipped, except in CI."""
+
+    def find(name):
+        found = shutil.which(name)
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return found
+
+    return find
