@@ -30,24 +30,28 @@ class Lane:
         self._on_error = self._on_change = _ignore  # frees the owner without waiting for the collector
 
     def _run(self) -> None:
-        jobs, was_busy, on_error = self._jobs, self.busy, self._on_error
-        self._running, self.busy = True, False
+        on_error, self._running = self._on_error, True
         try:
-            while jobs:
-                job = jobs.popleft()
-                for _ in job:
-                    if not self.closed:
-                        jobs.appendleft(job)
-                        self.busy = True
-                        asyncio.get_running_loop().call_soon(self._run)
-                    break
-                if self.busy:
-                    break
+            busy = self._work()
         except BaseException as error:  # an addon may even call sys.exit
+            busy = False
             on_error(error)
         self._running = False
-        if self.busy != was_busy:
+        if busy:
+            asyncio.get_running_loop().call_soon(self._run)
+        if busy != self.busy:  # not before: while a backlog is worked off, its source must stay paused
+            self.busy = busy
             self._on_change()
+
+    def _work(self) -> bool:
+        """True if a job stopped to let others have a turn."""
+        while self._jobs:
+            job = self._jobs.popleft()
+            for _ in job:
+                if not self.closed:
+                    self._jobs.appendleft(job)
+                return not self.closed
+        return False
 
 
 def _ignore(*_: object) -> None:

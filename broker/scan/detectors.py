@@ -104,7 +104,7 @@ def _is_password(match: re.Match[bytes]) -> bool:
     return password != match["user"] and not _STAND_IN.fullmatch(password) and not _EXAMPLE.search(password)
 
 
-_AWS_SECRET = r"(?P<secret>(?:[A-Za-z0-9+]|\\?/){40})(?![A-Za-z0-9+/=%_-])"
+_AWS_SECRET = r"(?P<secret>(?:[A-Za-z0-9+]|\\?/){40})(?![A-Za-z0-9+/=_-])"
 _BREAK = r"(?:\s|\\{1,2}[rn])"
 _KEY_LINE = r"(?:[A-Za-z0-9+/=]|\\/)"
 _DATABASES = "postgres postgresql mysql mariadb mongodb redis rediss amqp amqps mssql sqlserver clickhouse"
@@ -122,7 +122,7 @@ def _detectors() -> Iterator[Detector]:
     yield Detector(
         "aws_secret_key",
         (("A[KS]IA[A-Z0-9]{16}", 20),),
-        rf"(?s)A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9+/]).{{0,80}}?(?:[\s,:;=\"']|\\[nt]){_AWS_SECRET}",
+        rf"(?s)A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9+/]).{{0,80}}?(?:[\s,:;=\"']|\\[nt]){_AWS_SECRET}(?!%2[BFbf]|%3[Dd])",
         _is_aws_secret,
     )
     yield Detector(

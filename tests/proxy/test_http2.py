@@ -2,14 +2,18 @@
 
 import random
 import struct
+import subprocess
 import threading
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding
 
+from broker.proxy.authority import key_pem
+from broker.proxy.certificates import new_key, new_leaf
 from tests.support.brokers import eventually, policy_for
 from tests.support.client import Http2, client, fetch, tunnel
 from tests.support.tokens import KEY
-from tests.support.upstream import CUT, Reply
+from tests.support.upstream import CA, CUT, Reply
 
 BOTH = ("h2", "http/1.1")
 
@@ -37,6 +41,8 @@ def test_any_pairing(start, serve_upstream, http2, protocol):
     body = random.Random(1).randbytes(5_000_000)
     headers = [("Authorization", "Bearer scrydon_secret_key"), ("Cookie", "a=1")]
     with client(start(policy_for(upstream.port)), f"api.test:{upstream.port}", http2=http2) as session:
+        assert session.request().status == 200
+        upstream.seen.clear()
         for sent, trailers in ((body, ()), ([body[:10], body[10:]], ()), ([body], {"x-sum": "1"})):
             answer = session.request("POST", "/a?b", headers, sent, trailers)
             assert (answer.body == body, answer.trailers) == (True, [(b"x-sum", b"2")])
@@ -170,3 +176,19 @@ def test_prior_knowledge_in_a_tunnel_without_tls(start, serve_upstream):
     with Http2(tunnel(start(policy_for(upstream.port)), api, tls=False), api, "http") as session:
         assert session.request().body == b"ok"
     assert upstream.seen[0].version == "2"
+
+
+def test_an_upstream_that_refuses_http_1_by_alert(start, program, tmp_path):
+    key = new_key()
+    leaf = new_leaf("api.test", key, CA.chain[0], CA._key)
+    (tmp_path / "tls.pem").write_bytes(key_pem(key) + leaf.public_bytes(Encoding.PEM))
+    script = """const pem = require("fs").readFileSync("tls.pem");
+        const server = require("http2").createSecureServer({key: pem, cert: pem}, (i, o) => i.pipe(o));
+        server.listen(0, "127.0.0.1", () => console.log(String(server.address().port)));"""
+    with subprocess.Popen([program("node"), "-e", script], cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        try:
+            port = int(server.stdout.readline())
+            answer = fetch(start(policy_for(port)), f"api.test:{port}", "POST", body=bytes(5_000_000))
+        finally:
+            server.kill()
+    assert (answer.status, len(answer.body)) == (200, 5_000_000)

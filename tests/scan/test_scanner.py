@@ -1,0 +1,124 @@
+"""What the scanner finds, and what it leaves alone."""
+
+import base64
+import hashlib
+import html
+import json
+import random
+from urllib.parse import quote, quote_plus
+
+import pytest
+
+from broker.scan.detectors import GROUPS
+from broker.scan.findings import ScanError
+from broker.scan.scanner import Scanner
+from broker.scan.spellings import MAX_SECRET
+from tests.support.tokens import ALNUM, AWKWARD, KEY, TOKEN, all_tokens, noise
+
+SECRETS = GROUPS["secrets"]
+LONGEST = noise(random.Random(1), MAX_SECRET, ALNUM + "+/")
+SCANNER = Scanner([("key", KEY.encode()), ("awkward", AWKWARD.encode()), ("longest", LONGEST.encode())], {})
+
+SPELLINGS = {
+    "raw": str.encode,
+    "lower case": lambda s: s.lower().encode(),
+    "hex": lambda s: s.encode().hex().encode(),
+    "HEX": lambda s: s.encode().hex().upper().encode(),
+    "percent": lambda s: quote(s).encode(),
+    "form": lambda s: quote_plus(s).encode(),
+    "percent twice": lambda s: quote(quote(s, safe="")).encode(),
+    "all percent": lambda s: b"".join(b"%%%02X" % byte for byte in s.encode()),
+    "JSON": lambda s: json.dumps(s).encode(),
+    "JSON in JSON": lambda s: json.dumps(json.dumps(s)).encode(),
+    "PHP's JSON": lambda s: json.dumps(s).replace("/", "\\/").encode(),
+    "Go's JSON": lambda s: (
+        json.dumps(s, ensure_ascii=False).replace("&", "\\u0026").replace("<", "\\u003c").encode()
+    ),
+    "all JSON escapes": lambda s: "".join(f"\\u{ord(char):04x}" for char in s).encode(),
+    "HTML": lambda s: html.escape(s).encode(),
+    "UTF-16LE": lambda s: s.encode("utf-16-le"),
+    "UTF-16BE": lambda s: s.encode("utf-16-be"),
+    **{
+        f"{name} {shift}": lambda s, encode=encode, shift=shift: encode(
+            b"?" * (50 + shift) + s.encode() + b"!"
+        )
+        for shift in range(3)
+        for name, encode in {
+            "base64": base64.b64encode,
+            "base64url": base64.urlsafe_b64encode,
+            "base64 in a URL": lambda data: quote(base64.b64encode(data), safe="").encode(),
+            "wrapped": base64.encodebytes,
+            "wrapped with CRLF": lambda data: base64.encodebytes(data).replace(b"\n", b"\r\n"),
+            "wrapped in JSON": lambda data: json.dumps(base64.encodebytes(data).decode()).encode(),
+            "wrapped in YAML": lambda data: base64.encodebytes(data).replace(b"\n", b"\n    "),
+        }.items()
+    },
+}
+
+
+def found(data):
+    return {finding.detector for finding in SCANNER.find(data, SECRETS)}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_bound_secrets_in_every_spelling(spelling):
+    for name, secret in (("key", KEY), ("awkward", AWKWARD), ("longest", LONGEST)):
+        spelled = SPELLINGS[spelling]
+        assert {finding.credential for finding in SCANNER.find(spelled(secret), frozenset())} == {name}
+        assert SCANNER.bound(spelled(secret[:-2] + "~~")) == SCANNER.bound(spelled("~~" + secret[2:])) == []
+
+
+@pytest.mark.parametrize("around", ["{}", 'k="{}",', "line\\n{}\\n", "a%3D{}%26", "\0{}\0", "x {} x"])
+def test_every_vendors_tokens(around):
+    rng = random.Random(around)
+    tokens = [pair for _ in range(30) for pair in all_tokens(rng)]
+    assert {detector for detector, _ in tokens} == SECRETS
+    assert [
+        (detector, text) for detector, text in tokens if detector not in found(around.format(text).encode())
+    ] == []
+
+
+ORDINARY = [
+    "ghp_" + "x" * 36,
+    "ghp_" + "0" * 36,
+    "sk-ant-api03-your-api-key-goes-here-and-it-is-rather-long",
+    "glpat-put-the-real-token-here",
+    "pk_live_" + noise(random.Random(2), 24),
+    "hf_downloadTheModelFromTheHubAndCacheItLocally",
+    "task-proj-" + noise(random.Random(2), 30),
+    "aws_secret_access_key = wJalrXUtnFEMI/K7MDENG/bPxRfiCY" + "EXAMPLE" + "KEY",
+    "postgres://user:password@localhost/db",
+    "postgres://app:${DB_PASSWORD}@db/main",
+    "postgres://app:scrydon_secret_db@db/main",
+    "-----BEGIN " + "PRIVATE KEY-----\n...\n-----END PRIVATE KEY-----",
+    "-----BEGIN CERTIFICATE-----\n" + noise(random.Random(2), 64),
+    f"?X-Amz-Credential=AKIA{noise(random.Random(2), 16).upper()}%2F20260101&X-Amz-Signature={'3f' * 32}",
+    ".".join(
+        base64.urlsafe_b64encode(part).decode().rstrip("=")
+        for part in (b'{"alg":"HS256"}', b'{"a":1}', bytes(32))
+    ),
+]
+
+
+@pytest.mark.parametrize("text", ORDINARY, ids=range(len(ORDINARY)))
+def test_examples_and_public_values_are_not_findings(text):
+    assert found(text.encode()) == set()
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes, bytes])
+def test_noise_is_not_a_finding(encode):
+    assert found(encode(random.Random(3).randbytes(40_000_000))) == set()
+
+
+def test_a_token_among_hashes_is_found():
+    lines = [base64.b64encode(hashlib.sha512(b"%d" % n).digest()) for n in range(2000)]
+    lines += [hashlib.sha256(line).hexdigest().encode() for line in lines]
+    assert found(b"\n".join(lines)) == set()
+    for at in (1000, 3000):
+        assert found(b"\n".join([*lines[:at], TOKEN.encode(), *lines[at:]])) == {"github_token"}
+    assert found(b"x" * 99 + TOKEN.encode() + b"x" * 99) == {"github_token"}
+
+
+def test_a_flood_of_candidates_fails_closed():
+    with pytest.raises(ScanError):
+        found(b"ghp_aaaaaaaaaaaa " * 10_000)
