@@ -12,7 +12,7 @@ demo: install
 install: .venv/installed
 
 test: install
-	UV=$(UV) $(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto
 
 lint: install
 	$(BIN)/ruff check .

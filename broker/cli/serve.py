@@ -38,7 +38,8 @@ def _network(text: str) -> object:
 @click.command()
 @policy_option
 @click.option("--listen", type=_listener, multiple=True, default=[DEFAULT_LISTEN], show_default=True,
-              metavar="ADDRESS", help="HOST:PORT or unix:PATH. May be repeated.")  # fmt: skip
+              envvar="EGRESS_BROKER_LISTEN", show_envvar=True, metavar="ADDRESS",
+              help="HOST:PORT or unix:PATH. May be repeated.")  # fmt: skip
 @click.option("--allow-client", type=_network, multiple=True, metavar="CIDR",
               help="Serve only TCP clients in this range. May be repeated.")  # fmt: skip
 @click.option("--state-dir", type=PATH, metavar="DIR",
@@ -48,7 +49,8 @@ def _network(text: str) -> object:
 @click.option("--ca-key", type=PATH, metavar="FILE", help="Its private key, in PEM.")
 @click.option("--audit", type=PATH, metavar="FILE", help="The audit log.  [default: standard output]")
 @click.option("--execution-id", default="", metavar="ID", help="For audit records.  [default: random]")
-@click.option("--admin", type=_tcp, metavar="HOST:PORT", help="Serves /metrics, /healthz and /readyz.")
+@click.option("--admin", type=_tcp, envvar="EGRESS_BROKER_ADMIN", show_envvar=True, metavar="HOST:PORT",
+              help="Serves /metrics, /healthz and /readyz.")  # fmt: skip
 @click.option("--addon", type=PATH, multiple=True, metavar="FILE",
               help="A mitmproxy script to run inside the chain. May be repeated.")  # fmt: skip
 @click.option("--keep-last-policy", is_flag=True, help="When a reload fails, keep the last good policy.")
