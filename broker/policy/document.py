@@ -4,6 +4,7 @@ Scalars stay text, and the schema gives them a type, so `no` and `1.10` mean wha
 The tree is built from parser events to bound its depth and what its aliases expand to.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,12 @@ class Node:
 
 
 def parse(text: str, file: Path) -> Node:
+    # YAML would take it for part of a word, and complain about some other line.
+    if match := re.search(r"^[ -]*(?:[\w.-]+:)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, match.start()) + 1
+        raise Invalid(
+            Problem(file, line, len(match[0]), "this is a non-breaking space; type an ordinary one")
+        )
     try:
         return _Composer(yaml.parse(text, Loader=yaml.CSafeLoader), file).document()
     except yaml.MarkedYAMLError as error:
@@ -70,8 +77,8 @@ def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
         return 'a value that starts with * needs quotes, as in "*.example.com"'
     if "escape" in (error.problem or ""):
         return "a backslash inside double quotes is an escape; use single quotes"
-    if "\xa0" in source:
-        return "this line has a non-breaking space; type an ordinary one"
+    if source.startswith("```"):
+        return "this is a Markdown code fence; remove it"
     began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"this is not valid YAML: {error.problem}{began}"
 

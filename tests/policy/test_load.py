@@ -43,6 +43,8 @@ PROBLEMS = [
     (V + "allow:\n\t- a.test", "3:1: YAML is indented with spaces"),
     (V + "allow:\n  - a.test\n---\ndeny: [a.test]", "5:1: a policy is one YAML document"),
     (V + "allow: [https://a.test/v1/x]", "write `host: a.test`"),
+    ("```yaml\n" + V, "1:1: this is a Markdown code fence"),
+    ("version:\xa01\nallow: []", "1:9: this is a non-breaking space"),
     (V + "allow: [ssh://a.test]", "only http and https"),
     (V + "allow: [a*.test]", "whole first label"),
     (V + "allow: [.a.test]", 'write "*.a.test"'),
