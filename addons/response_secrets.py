@@ -1,9 +1,13 @@
 """Keeps bound secrets, and anything shaped like a credential, from reaching the sandbox."""
 
+from functools import partial
+from urllib.parse import unquote_to_bytes
+
 from mitmproxy import http
 
-from addons.watch import Watch
+from addons.watch import BodyWatch, Watch
 from broker.chain import review_of
+from broker.scan.small import Located
 
 
 class ResponseSecrets:
@@ -13,12 +17,19 @@ class ResponseSecrets:
         assert flow.response
         review, data = review_of(flow), flow.response.data
         watch = Watch(review, outbound=False)
-        watch.head((("status line", data.reason),), data.headers.fields)
-        review.inspect_response(watch.body())
+        watch.head((("status line", data.reason),), data.headers.fields, "header", partial(_find, watch))
+        review.inspect_response(BodyWatch(watch))
         if review.response_inspection.encoded:
-            review.inspect_response(watch.body(wire=True), wire=True)
+            review.inspect_response(BodyWatch(watch, wire=True), wire=True)
 
     def response(self, flow: http.HTTPFlow) -> None:
         assert flow.response
         if trailers := flow.response.data.trailers:
-            Watch(review_of(flow), outbound=False).head((), trailers.fields, "trailer")
+            watch = Watch(review_of(flow), outbound=False)
+            watch.head((), trailers.fields, "trailer", partial(_find, watch))
+
+
+def _find(watch: Watch, text: bytes) -> list[Located]:
+    if b"%" in text:
+        text += b"\n\n" + unquote_to_bytes(text)
+    return [(finding, ()) for finding in watch.review.snapshot.scanner.find(text, watch.detectors)]

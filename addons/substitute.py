@@ -3,6 +3,7 @@
 The flow keeps its placeholders, so no other addon, log or record can see a secret.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,6 +16,7 @@ from broker.credentials.placeholders import fill_header, fill_target, splice
 from broker.policy.addresses import Reach, as_address, reach_of
 from broker.policy.hosts import Target
 from broker.scan.codings import decoder_for
+from broker.scan.findings import Edit
 
 
 class Substitute:
@@ -30,7 +32,7 @@ class Substitute:
             fields = [(name, fill_header(name, value, lookup)) for name, value in fields]
 
         body, length = review.body.pieces, review.body.size
-        if review.spots:
+        if review.spots or review.redactions:
             # The body leaves decoded: compressing a secret beside the sandbox's text would leak it by size.
             edits = _edits(review)
             body = partial(_filled_body, review, edits)
@@ -57,7 +59,7 @@ class Substitute:
     def websocket_message(self, flow: http.HTTPFlow) -> None:
         assert flow.websocket
         review, message = review_of(flow), flow.websocket.messages[-1]
-        if message.from_client and review.spots and not message.dropped:
+        if message.from_client and (review.spots or review.redactions) and not message.dropped:
             review.outbound_message = b"".join(splice([message.content], _edits(review)))
 
 
@@ -87,13 +89,22 @@ def _stays_on_this_machine(review: Review) -> bool:
     return direct and all(address and reach_of(address) is Reach.LOOPBACK for address in addresses)
 
 
-def _edits(review: Review) -> list[tuple[int, int, bytes]]:
+def _edits(review: Review) -> list[Edit]:
+    """Secrets for placeholders, and markers for findings. Where the two overlap, the finding goes."""
     assert review.escape
-    escaped = {name: review.escape(_secret(review, name)) for name in {spot.name: 0 for spot in review.spots}}
-    return [(spot.start, spot.end, escaped[spot.name]) for spot in review.spots]
+    edits, ends = list(review.redactions), [edit.end for edit in review.redactions]
+    escaped: dict[str, bytes] = {}
+    for spot in review.spots:
+        following = bisect_right(ends, spot.start)
+        if following < len(ends) and review.redactions[following].start < spot.end:
+            continue
+        if spot.name not in escaped:
+            escaped[spot.name] = review.escape(_secret(review, spot.name))
+        edits.append(Edit(spot.start, spot.end, escaped[spot.name]))
+    return sorted(edits)
 
 
-def _filled_body(review: Review, edits: list[tuple[int, int, bytes]]) -> Iterator[bytes]:
+def _filled_body(review: Review, edits: list[Edit]) -> Iterator[bytes]:
     pieces = review.body.pieces()
     if decoder := decoder_for(review.request_inspection.encoding):
         pieces = (piece for encoded in review.body.pieces() for piece in decoder.feed(encoded))

@@ -1,113 +1,109 @@
-"""What `dlp` and `response_secrets` share: scanning a head or a body, and acting on findings."""
+"""What `dlp` and `response_secrets` share: deciding on findings, and recording them."""
 
-from collections.abc import Callable, Iterable
-from urllib.parse import unquote_to_bytes
+from collections.abc import Callable, Sequence
 
 from broker.chain import Code, Denial, Review
 from broker.chain.messages import Fields
 from broker.credentials.placeholders import basic_credentials
-from broker.scan.findings import Finding, ScanError
+from broker.scan.findings import Finding
+from broker.scan.small import Located, conceal
 from broker.scan.stream import StreamScanner
 
 MAX_RECORDED = 20
 
+type Lines = Sequence[tuple[str, bytes]]
+type Find = Callable[[bytes], list[Located]]
+
 
 class Watch:
-    __slots__ = ("_action", "_code", "_detectors", "_review", "_side")
+    __slots__ = ("_code", "_side", "action", "detectors", "review")
 
     def __init__(self, review: Review, *, outbound: bool) -> None:
         _, terms = review.allowed()
-        self._review = review
+        self.review = review
         self._side = "request" if outbound else "response"
         self._code = Code.DLP_BLOCKED if outbound else Code.RESPONSE_SECRET_BLOCKED
-        self._detectors = terms.dlp_detect if outbound else terms.responses_detect
-        self._action = terms.dlp_action if outbound else terms.responses_action
+        self.detectors = terms.dlp_detect if outbound else terms.responses_detect
+        self.action = terms.dlp_action if outbound else terms.responses_action
 
-    def head(self, lines: Iterable[tuple[str, bytes]], fields: Fields, kind: str = "header") -> None:
-        """`lines` are the parts of the first line, by name. All is scanned at once unless there is a hit."""
-        lines = list(lines)
-        whole = b"\n".join([*(text for _, text in lines), *map(b": ".join, fields)])
-        if self._judge(_readings(whole, fields), None):
-            for place, text in lines:
-                self._judge(_readings(text, ()), place)
-            for field in fields:
-                name = self._review.snapshot.scanner.mask(field[0].decode("latin-1"))
-                self._judge(_readings(b": ".join(field), [field]), f"{kind} {name[:64]}")
-            self._judge(_readings(whole, fields), "head")
-
-    def body(self, *, wire: bool = False) -> "BodyWatch":
-        return BodyWatch(StreamScanner(self._review.snapshot.scanner, self._detectors), self.act, wire)
-
-    def _judge(self, data: bytes, place: str | None) -> bool:
-        try:
-            findings = self._review.snapshot.scanner.find(data, self._detectors)
-        except ScanError as error:
-            raise unscannable(error) from None
-        if place:
-            self.act(findings, place)
-        return bool(findings)
+    def counts(self, finding: Finding) -> bool:
+        return finding.fingerprint not in self.review.policy.dlp_ignore
 
     def act(self, findings: list[Finding], place: str) -> None:
-        review, blocking = self._review, None
-        for finding in findings:
-            if finding.fingerprint in review.policy.dlp_ignore:
-                continue
-            self._record(finding, place)
-            if finding.credential or self._action == "block":
+        """Denies, unless the action is `report`. Under `redact`, these are what could not be taken out."""
+        blocking = None
+        for finding in filter(self.counts, findings):
+            self.record(finding, place)
+            if finding.credential or self.action != "report":
                 blocking = blocking or finding
             else:
-                review.notes["wouldDeny"] = self._code.text
+                self.review.notes["wouldDeny"] = self._code.text
         if blocking:
             what = f"the secret of {blocking.credential!r}" if blocking.credential else blocking.detector
-            raise Denial(self._code, f"found {what} in the {self._side} {place}")
+            why = (
+                ", where it cannot be redacted" if self.action == "redact" and not blocking.credential else ""
+            )
+            raise Denial(self._code, f"found {what} in the {self._side} {place}{why}")
 
-    def _record(self, finding: Finding, place: str) -> None:
-        recorded = self._review.notes.setdefault("findings", [])
-        entry = {"detector": finding.detector, "place": f"{self._side} {place}"}
+    def record(self, finding: Finding, place: str, *, redacted: bool = False) -> None:
+        recorded = self.review.notes.setdefault("findings", [])
+        entry: dict[str, object] = {"detector": finding.detector, "place": f"{self._side} {place}"}
         if finding.fingerprint:
             entry["fingerprint"] = finding.fingerprint
-        repeat = place == "head" and any(known["detector"] == finding.detector for known in recorded)
-        if len(recorded) < MAX_RECORDED and entry not in recorded and not repeat:
+        if redacted:
+            entry["redacted"] = True
+        if len(recorded) < MAX_RECORDED and entry not in recorded:
             recorded.append(entry)
 
+    def head(self, lines: Lines, fields: Fields, kind: str, find: Find) -> None:
+        """`lines` are the parts of the first line, by name. All is scanned at once unless there is a hit."""
+        whole = _text([text for _, text in lines], fields)
+        if not (findings := find(whole)):
+            return
+        places = list(lines)
+        for field in fields:
+            name = conceal(self.review.snapshot.scanner, field[0].decode("latin-1"))
+            places.append((f"{kind} {name[:64]}", _text([], [field])))
+        placed = set()
+        for place, text in places:
+            for finding, trail in find(text):
+                placed.add(finding.detector)
+                self.act([finding], within(place, trail))
+        self.act([finding for finding, _ in findings if finding.detector not in placed], "head")
 
-def _readings(text: bytes, fields: Fields) -> bytes:
-    """`text`, followed by what its percent-escapes and Basic credentials stand for."""
-    parts = [text]
-    if b"%" in text:
-        parts.append(unquote_to_bytes(text))
+
+def _text(lines: list[bytes], fields: Fields) -> bytes:
+    text = b"\n\n".join([*lines, *map(b": ".join, fields)])
     if b"asic " in text or b"ASIC " in text:
-        parts += filter(None, (basic_credentials(value) for _, value in fields))
-    return b"\n\n".join(parts)
+        return b"\n\n".join([text, *filter(None, (basic_credentials(value) for _, value in fields))])
+    return text
 
 
-def unscannable(error: ScanError) -> Denial:
-    return Denial(Code.DLP_POLICY_UNAVAILABLE, str(error), lasting=True)
+def within(place: str, trail: tuple[str, ...]) -> str:
+    return f"{place} ({' > '.join(trail)})" if trail else place
 
 
 class BodyWatch:
-    __slots__ = ("_act", "_stream", "_wire")
+    """Scans bytes as they are, and clears them as it goes."""
 
-    def __init__(self, stream: StreamScanner, act: Callable[[list[Finding], str], None], wire: bool) -> None:
-        self._stream = stream
-        self._act = act
+    __slots__ = ("_stream", "_watch", "_wire")
+
+    def __init__(self, watch: Watch, *, wire: bool = False) -> None:
+        self._stream = StreamScanner(watch.review.snapshot.scanner, watch.detectors)
+        self._watch = watch
         self._wire = wire
 
     def feed(self, data: bytes) -> int:
-        try:
-            cleared, findings = self._stream.feed(data)
-            if self._wire:  # these bytes may be forwarded before their line ends
-                findings += self._stream.peek()
-        except ScanError as error:
-            raise unscannable(error) from None
+        cleared, findings = self._stream.feed(data)
+        if self._wire:  # these bytes may be forwarded before their line ends
+            findings += self._stream.peek()
         if findings:
-            self._act(findings, "body")
+            self._act(findings)
         return cleared
 
     def finish(self) -> None:
-        try:
-            findings = self._stream.finish()
-        except ScanError as error:
-            raise unscannable(error) from None
-        if findings:
-            self._act(findings, "body")
+        if findings := self._stream.finish():
+            self._act(findings)
+
+    def _act(self, findings: list[Finding]) -> None:
+        self._watch.act(findings, "body")

@@ -15,7 +15,7 @@ import brotli
 import pytest
 
 from broker.codes import Code
-from broker.scan.codings import zstd
+from broker.scan.members import zstd
 from tests.support.brokers import Broker, policy_for
 from tests.support.client import fetch
 from tests.support.tokens import AWKWARD, KEY, TOKEN

@@ -1,14 +1,15 @@
 """Feeds one direction of a body to the addons' inspectors, decoded once for all of them.
 
 `cleared` counts the bytes, as sent, that every inspector has passed. A host forwards no more.
-The methods are generators that yield after each slice of work, so that a host can serve other
+The methods are generators that yield every few milliseconds, so that a host can serve other
 requests during a long scan.
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, cast
 
 from broker.codes import Code, Denial
 from broker.scan.codings import Decoder, decoder_for
@@ -17,8 +18,8 @@ from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc
 
 type Work = Iterator[None]
 
-_SLICE = 512 * 1024
-_CALL_COST = 2048  # what one more piece or message is worth in bytes, when slicing work
+_SLICE = 256 * 1024
+_TURN_SECONDS = 0.005
 _TEXT = bytes([*range(0x20, 0x7F), *range(0x80, 0xFF)])
 
 
@@ -32,14 +33,25 @@ class Inspector(Protocol):
         """Ends the body or message, which clears the rest. Another message may follow."""
 
 
+class SlowInspector:
+    """For a request, when one piece can take long. Its methods are generators that yield now and then."""
+
+    def feeding(self, data: bytes) -> Work:
+        raise NotImplementedError
+
+    def finishing(self) -> Work:
+        raise NotImplementedError
+
+
 class Post:
     """An inspector in its place in the chain. A `wire` one sees encoded bytes, and holds none back."""
 
-    __slots__ = ("cleared", "inspector", "stage", "wire")
+    __slots__ = ("cleared", "inspector", "slow", "stage", "wire")
 
-    def __init__(self, stage: str, inspector: Inspector, wire: bool) -> None:
+    def __init__(self, stage: str, inspector: Inspector | SlowInspector, wire: bool) -> None:
         self.stage = stage
-        self.inspector = inspector
+        self.slow = inspector if isinstance(inspector, SlowInspector) else None
+        self.inspector = cast(Inspector, inspector)
         self.wire = wire
         self.cleared = 0
 
@@ -53,7 +65,7 @@ class Inspection:
     size = 0
     cleared = 0
     decoded = 0
-    _effort = 0
+    _turn_ends = 0.0
     _decoder: Decoder | None = None
     _messages: GrpcMessages | None = None
     _verdict: Denial | None = None
@@ -91,20 +103,21 @@ class Inspection:
         except (DecodeError, MessageTooLarge) as error:
             raise self._refusal(error) from None
 
-    def finish(self) -> None:
+    def finish(self) -> Work:
+        self._begin_turn()
         try:
             if framing := self._messages or self._decoder:
                 framing.finish()
         except DecodeError as error:
             raise self._refusal(error) from None
-        self._finish_posts()
+        yield from self._finish_posts()
         self.cleared = self.size
 
     def message(self, data: bytes) -> Work:
         """Judges one whole WebSocket message."""
         self._count(data)
         yield from self._feed_content(data, False)
-        self._finish_posts()
+        yield from self._finish_posts()
 
     def _set_up(self) -> None:
         self._decoder = decoder_for(self.encoding)
@@ -117,9 +130,9 @@ class Inspection:
     def _feed_messages(self, messages: GrpcMessages, data: bytes) -> Work:
         for frame, content in messages.feed(data):
             if content is not None:
-                self._offer(frame, True, False)
+                yield from self._offer(frame, True, False)
             yield from self._feed_content(frame[5:] if content is None else content, False)
-            self._finish_posts()
+            yield from self._finish_posts()
             self.cleared += len(frame)
 
     def _feed_encoded(self, decoder: Decoder, data: bytes) -> Work:
@@ -128,7 +141,7 @@ class Inspection:
         Formats have room for plain text that decodes to nothing, such as gzip's file name. So trailing
         text that yields no output is held until the wire inspectors have seen its end.
         """
-        self._offer(data, True, self._outbound)
+        yield from self._offer(data, True, self._outbound)
         binary = data.rstrip(_TEXT)
         position = self.size - len(data)
         for part in (binary, data[len(binary) :]):
@@ -150,31 +163,50 @@ class Inspection:
         self.decoded += len(data)
         if self.decoded > self.most_decoded:
             raise self._too_large(f"decodes to more than {self.most_decoded} bytes")
-        for offset in range(0, len(data) or 1, _SLICE):
-            if self._effort > _SLICE:
-                self._effort = 0
-                yield
-            piece = data[offset : offset + _SLICE]
-            self._effort += len(piece) + _CALL_COST
-            if piece:
-                self._offer(piece, False, patient)
+        for offset in range(0, len(data), _SLICE):
+            yield from self._offer(data[offset : offset + _SLICE], False, patient)
+        if self._turn_is_over():
+            yield from self._pause()
 
-    def _offer(self, data: bytes, wire: bool, patient: bool) -> None:
+    def _turn_is_over(self) -> bool:
+        return time.monotonic() > self._turn_ends
+
+    def _pause(self) -> Work:
+        yield
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    def _pace(self, steps: Work) -> Work:
+        for _ in steps:
+            if self._turn_is_over():
+                yield from self._pause()
+
+    def _offer(self, data: bytes, wire: bool, patient: bool) -> Work:
         """`patient` keeps a denial until the end, since an earlier stage may yet have one of its own.
         That way the code does not depend on how the body was cut into pieces."""
+        if self._turn_is_over():
+            yield from self._pause()
         for position, post in enumerate(self.posts):
             if post.wire is wire:
                 try:
-                    post.cleared += post.inspector.feed(data)
+                    if post.slow:
+                        yield from self._pace(post.slow.feeding(data))
+                    else:
+                        post.cleared += post.inspector.feed(data)
                 except Denial as denial:
                     if not patient:
                         raise
                     self._verdict = denial
                     del self.posts[position:]
 
-    def _finish_posts(self) -> None:
+    def _finish_posts(self) -> Work:
         for post in self.posts:
-            post.inspector.finish()
+            if post.slow:
+                yield from self._pace(post.slow.finishing())
+            else:
+                post.inspector.finish()
         if self._verdict:
             raise self._verdict
 
@@ -182,6 +214,7 @@ class Inspection:
         return min([post.cleared for post in self.posts if not post.wire], default=self.decoded)
 
     def _count(self, data: bytes) -> None:
+        self._begin_turn()
         self.size += len(data)
         if self.size > self.most_sent:
             raise self._too_large(f"is larger than {self.most_sent} bytes")

@@ -2,11 +2,12 @@
 
 import re
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from broker.chain.review import Review
 from broker.codes import Denial
+from broker.scan.small import conceal
 
 MAX_REASON = 512
 MAX_PATH = 2048
@@ -28,7 +29,9 @@ def _host_as_sent(review: Review) -> str:
 
 
 def audit_record(review: Review, denial: Denial | None, execution_id: str) -> dict[str, Any]:
-    data, target, mask = review.flow.request.data, review.target, review.snapshot.scanner.mask
+    data, target, scanner = review.flow.request.data, review.target, review.snapshot.scanner
+    # An allowed request with no findings has been searched through its encodings already.
+    mask = partial(conceal, scanner) if denial or review.notes or review.answered_by else scanner.mask
     method = data.method.decode(errors="replace")
     path = data.path.partition(b"?")[0].decode(errors="replace")
     # Detectors see the host as it was sent: in lower case, a token has lost its shape.

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from mitmproxy import http
 
-from broker.chain.inspection import Inspection, Inspector, Post
+from broker.chain.inspection import Inspection, Inspector, Post, SlowInspector
 from broker.chain.messages import Fields
 from broker.chain.snapshot import Snapshot
 from broker.chain.spool import Spool
 from broker.credentials.placeholders import Escape, Spot
 from broker.policy.hosts import Target
 from broker.policy.model import Limits, Terms
+from broker.scan.findings import Edit
 
 
 class Tunnel(NamedTuple):
@@ -61,6 +62,7 @@ class Review:
     delay = 0.0  # seconds to wait, under `rate`
     head_has_placeholder = False
     spots: Sequence[Spot] = ()  # the placeholders in the body, or in the current message
+    redactions: Sequence[Edit] = ()  # the findings to take out of it
     escape: Escape | None = None  # how a secret is written there; None if it cannot be
     outbound: Outbound | None = None
     outbound_message = b""
@@ -82,7 +84,7 @@ class Review:
         assert self.target and self.terms
         return self.target, self.terms
 
-    def inspect_request(self, inspector: Inspector, *, wire: bool = False) -> None:
+    def inspect_request(self, inspector: Inspector | SlowInspector, *, wire: bool = False) -> None:
         """Call from `requestheaders`."""
         self.request_inspection.posts.append(Post(self.stage, inspector, wire))
 

@@ -27,6 +27,7 @@ from broker.observe.audit import AuditLog
 from broker.observe.masking import MaskingFilter
 from broker.observe.metrics import Metrics
 from broker.policy.hosts import join_authority
+from broker.scan.findings import ScanError, UnpacksTooFar
 
 RESOLVE = object()  # the place in a chain at which the host looks up the name
 READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
@@ -163,7 +164,7 @@ class Chain:
     def request(self, review: Review) -> Work:
         """Judges the whole request or, if it is streamed, its head. An addon may leave an answer."""
         if not (review.streaming or review.websocket):
-            review.request_inspection.finish()
+            yield from review.request_inspection.finish()
         _run(self._request, review)
         if self._custom_request and not review.answered_by:
             yield from self._offer_request(review)
@@ -183,7 +184,7 @@ class Chain:
         for piece in review.body.pieces():
             yield from review.request_inspection.feed(piece)
         if not (review.streaming or review.websocket):
-            review.request_inspection.finish()
+            yield from review.request_inspection.finish()
         review.request_inspection.posts += custom_posts
         _run(self._request, review)
 
@@ -229,8 +230,8 @@ class Chain:
             and _changes_response(self._custom_response_head, review)
         )
 
-    def response_end(self, review: Review) -> None:
-        review.response_inspection.finish()
+    def response_end(self, review: Review) -> Work:
+        yield from review.response_inspection.finish()
         _run(self._response, review)
 
     def offer_response(self, review: Review) -> bool:
@@ -257,6 +258,12 @@ class Chain:
     def denial_for(self, review: Review, error: BaseException) -> Denial:
         if isinstance(error, Denial):
             return error
+        if isinstance(error, ScanError):
+            return Denial(Code.DLP_POLICY_UNAVAILABLE, str(error), lasting=True)
+        if isinstance(error, UnpacksTooFar):
+            return Denial(
+                Code.REQUEST_TOO_LARGE, "archives in the request unpack to more than limits.scan_bytes"
+            )
         log.error("request %s failed", review.flow.id, exc_info=error)
         culprit = f"{review.stage} raised" if review.stage else "unexpected"
         return Denial(Code.EXECUTION_FAILED, f"{culprit} {type(error).__name__}: {error}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from broker.policy.model import PLACEHOLDER_PREFIX
+from broker.scan.findings import Edit
 
 PREFIX = PLACEHOLDER_PREFIX.encode()
 _LONGEST_NAME = 101  # one more than a credential's name, so that a longer one is still unknown
@@ -142,16 +143,16 @@ class BodySearch:
         return spots
 
 
-def splice(pieces: Iterable[bytes], edits: Iterable[tuple[int, int, bytes]]) -> Iterator[bytes]:
-    """The stream `pieces`, with each (start, end) replaced. Edits are in order and do not overlap."""
+def splice(pieces: Iterable[bytes], edits: Iterable[Edit]) -> Iterator[bytes]:
+    """The stream `pieces`, edited. Edits are in order and do not overlap."""
     remaining = iter(edits)
     edit = next(remaining, None)
     offset = resume = 0
     for piece in pieces:
         parts = []
-        while edit and edit[0] < offset + len(piece):
-            parts += [piece[max(0, resume - offset) : edit[0] - offset], edit[2]]
-            resume = edit[1]
+        while edit and edit.start < offset + len(piece):
+            parts += [piece[max(0, resume - offset) : edit.start - offset], edit.text]
+            resume = edit.end
             edit = next(remaining, None)
         yield b"".join([*parts, piece[max(0, resume - offset) :]])
         offset += len(piece)

@@ -11,7 +11,8 @@ from broker.policy.document import Invalid, Node, Problem
 from broker.policy.model import MIB, HeaderRules, Limits, NetworkSettings, Policy, Redirects, Rule
 from broker.policy.rules import RuleBuilder
 from broker.scan.detectors import GROUPS
-from broker.scan.patterns import AuthorPattern
+from broker.scan.patterns import Pattern
+from broker.scan.personal import opt_in
 
 MAX_FILE_BYTES = 8 * MIB
 MAX_INCLUDE_DEPTH = 16
@@ -43,7 +44,7 @@ class _Loader:
         self._watch = watch
         self._files: list[dict[str, Any]] = []  # each file before those it includes
         self._seen: set[Path] = set()
-        self._patterns: dict[str, AuthorPattern] = {}
+        self._patterns: dict[str, Pattern] = {}
         self.dlp_lines: set[tuple[Path, int]] = set()
 
     def load(self, file: Path) -> Policy:
@@ -67,7 +68,10 @@ class _Loader:
             dlp_detect=dlp_detect | own["dlp"],
             dlp_ignore=frozenset(main.get("dlp", {}).get("ignore", ())),
             responses_detect=responses_detect | own["responses"],
-            patterns=self._patterns,
+            patterns={
+                name: found for name in sorted(dlp_detect | responses_detect) if (found := opt_in(name))
+            }
+            | self._patterns,
             limits=Limits(**main.get("limits", {})),
             network=NetworkSettings(**main.get("network", {})),
         )

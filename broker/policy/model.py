@@ -8,7 +8,7 @@ from typing import cast
 
 from broker.policy.addresses import Network
 from broker.policy.hosts import Target
-from broker.scan.patterns import AuthorPattern
+from broker.scan.patterns import Pattern
 
 PLACEHOLDER_PREFIX = "scrydon_secret_"
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -148,6 +148,6 @@ class Policy:
     dlp_detect: frozenset[str]
     dlp_ignore: frozenset[str]
     responses_detect: frozenset[str]
-    patterns: Mapping[str, AuthorPattern]
+    patterns: Mapping[str, Pattern]
     limits: Limits
     network: NetworkSettings

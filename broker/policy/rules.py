@@ -94,15 +94,15 @@ _MATCH_KEYS: dict[str, readers.Reader[Any]] = {
     ),
 }
 # Detector names stay nodes until every file has been read, since any of them may define a pattern.
-_SCANNING = section({"skip": list_of(lambda node: node), "action": choice("block", "report")})
+_SKIP = list_of(lambda node: node)
 _DENY = section({"host": _denied_host, **_MATCH_KEYS}, required=["host"])
 _ALLOW = section(
     {
         "host": _allowed_host,
         **_MATCH_KEYS,
         "limits": section(RULE_LIMITS),
-        "dlp": _SCANNING,
-        "responses": _SCANNING,
+        "dlp": section({"skip": _SKIP, "action": choice("block", "redact", "report")}),
+        "responses": section({"skip": _SKIP, "action": choice("block", "report")}),
         "allow_private": boolean,
         "body_placeholders": choice("check", "text"),
     },

@@ -15,7 +15,7 @@ from broker.policy.document import Node
 from broker.policy.hosts import normalize_host, split_authority
 from broker.policy.model import Credential, ParentProxy, Source
 from broker.policy.readers import boolean, choice, count, duration, list_of, map_of, matching, section, text
-from broker.scan.patterns import AuthorPattern
+from broker.scan.patterns import Pattern, author_pattern
 
 _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _FRAMING_HEADERS = {"host", "content-length", "content-encoding", "transfer-encoding", "connection"}
@@ -126,12 +126,12 @@ def _parent_proxy(node: Node) -> ParentProxy:
     return ParentProxy(**url | values)
 
 
-def _pattern(key: Node, node: Node) -> tuple[str, tuple[Node, AuthorPattern]]:
+def _pattern(key: Node, node: Node) -> tuple[str, tuple[Node, Pattern]]:
     name = matching(r"[A-Za-z0-9_-]{1,64}", "a pattern name: use letters, digits, _ and -")(key)
-    return name, (key, text(lambda source: AuthorPattern(name, source))(node))
+    return name, (key, text(lambda source: author_pattern(name, source))(node))
 
 
-def _patterns(node: Node) -> dict[str, tuple[Node, AuthorPattern]]:
+def _patterns(node: Node) -> dict[str, tuple[Node, Pattern]]:
     return readers.pairs(node, _pattern)
 
 

@@ -61,7 +61,7 @@ class Delivery:
         self._lane.add(self._data(data))
 
     def on_end(self, trailers: Fields | None) -> None:
-        self._lane.add(step(self._end, trailers))
+        self._lane.add(self._end(trailers))
 
     def on_failure(self, error: BaseException) -> None:
         self._lane.add(step(self._upstream_failed, error))
@@ -180,14 +180,14 @@ class Delivery:
         if self.started or (full and self._held.size != self._declared):
             self._pump()
 
-    def _end(self, trailers: Fields | None) -> None:
+    def _end(self, trailers: Fields | None) -> Work:
         chain, review, response = self._exchange.chain, self._review, self._response
         if self._declared not in (None, review.response_inspection.size):
             raise Denial(Code.EGRESS_FAILED, "the response is not as long as its Content-Length")
         if trailers:
             _check(trailers)
             response.data.trailers = messages.make_headers(trailers)
-        chain.response_end(review)
+        yield from chain.response_end(review)
         if chain.reads_responses:
             if not self.started and self._held.size <= READABLE_BYTES:
                 response.data.content = b"".join(self._held.pieces())

@@ -107,7 +107,7 @@ class Exchange:
         if review.streaming:
             if trailers:
                 raise Denial(Code.EGRESS_PROTOCOL_INVALID, "a gRPC request has no trailers")
-            review.request_inspection.finish()
+            yield from review.request_inspection.finish()
         elif trailers:
             request.data.trailers = make_headers(trailers)
         self.request_complete = True

@@ -1,7 +1,5 @@
-"""Incremental decoders for HTTP content codings. Output comes in pieces, so a bomb costs no memory."""
+"""Incremental decoders for HTTP content codings."""
 
-import sys
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -9,13 +7,8 @@ import brotli
 import httptools
 
 from broker.scan.findings import DecodeError
+from broker.scan.members import BITE, PIECE, Expander, Inflater, Member, zstd
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-PIECE = 256 * 1024
 MAX_STACKED = 4
 
 
@@ -30,37 +23,43 @@ class Decoder(Protocol):
         """Raises DecodeError if the input stopped short."""
 
 
-class _Zlib:
-    prompt = True
+class _Members:
+    """One member after another. `open` is given the first byte of each."""
 
-    def __init__(self, *, gzip: bool) -> None:
-        self._gzip = gzip
-        self._member: zlib._Decompress | None = None
+    def __init__(self, open: Callable[[int], Member], *, prompt: bool = True, single: bool = False) -> None:
+        self.prompt = prompt
+        self._open = open
+        self._single = single
+        self._member: Member | None = None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        # Small bites, because each member's end copies the rest of the input.
-        for offset in range(0, len(data), 16384):
-            yield from self._inflate(data[offset : offset + 16384])
-
-    def _inflate(self, data: bytes) -> Iterator[bytes]:
-        while True:
-            if self._member is None or self._member.eof:
-                if self._member and not self._gzip:
-                    raise DecodeError("bytes follow the end of the deflate stream")
-                # RFC 9110 8.4.1.2: "deflate" is the zlib format, though some senders omit the wrapper.
-                self._member = zlib.decompressobj(31 if self._gzip else 15 if data[0] & 15 == 8 else -15)
-            try:
-                piece = self._member.decompress(data, PIECE)
-            except zlib.error as error:
-                raise DecodeError(str(error)) from None
-            yield piece
-            data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
-            if not data and (self._member.eof or len(piece) < PIECE):
-                return
+        for offset in range(0, len(data), BITE):
+            bite: bytes | None = data[offset : offset + BITE]
+            while bite:
+                if self._member is None or self._member.rest is not None:
+                    if self._member and self._single:
+                        raise DecodeError("bytes follow the end of the compressed data")
+                    self._member = self._open(bite[0])
+                yield from self._member.feed(bite)
+                bite = self._member.rest
 
     def finish(self) -> None:
-        if self._member and not self._member.eof:
+        if self._member and self._member.rest is None:
             raise DecodeError("the compressed data is cut short")
+
+
+def _gzip() -> Decoder:
+    return _Members(lambda _: Inflater(31))
+
+
+def _deflate() -> Decoder:
+    # RFC 9110 8.4.1.2: "deflate" is the zlib format, though some senders omit the wrapper.
+    return _Members(lambda first: Inflater(15 if first & 15 == 8 else -15), single=True)
+
+
+def _zstd() -> Decoder:
+    window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}  # 8 MiB, as RFC 9659 has it
+    return _Members(lambda _: Expander(zstd.ZstdDecompressor(options=window)), prompt=False)
 
 
 class _Brotli:
@@ -82,34 +81,6 @@ class _Brotli:
     def finish(self) -> None:
         if self._started and not self._stream.is_finished():
             raise DecodeError("the brotli data is cut short")
-
-
-class _Zstd:
-    prompt = False
-
-    def __init__(self) -> None:
-        self._frame: zstd.ZstdDecompressor | None = None
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        for offset in range(0, len(data), 16384):
-            yield from self._expand(data[offset : offset + 16384])
-
-    def _expand(self, data: bytes) -> Iterator[bytes]:
-        while True:
-            if self._frame is None or self._frame.eof:
-                # RFC 9659 limits the window to 8 MiB in HTTP.
-                self._frame = zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 23})
-            try:
-                yield self._frame.decompress(data, PIECE)
-            except zstd.ZstdError as error:
-                raise DecodeError(str(error)) from None
-            data = self._frame.unused_data
-            if not data and (self._frame.eof or self._frame.needs_input):
-                return
-
-    def finish(self) -> None:
-        if self._frame and not self._frame.eof:
-            raise DecodeError("the zstd data is cut short")
 
 
 class _AwsChunked:
@@ -165,11 +136,11 @@ class _Stacked:
 
 
 _DECODERS: dict[str, Callable[[], Decoder]] = {
-    "gzip": lambda: _Zlib(gzip=True),
-    "x-gzip": lambda: _Zlib(gzip=True),
-    "deflate": lambda: _Zlib(gzip=False),
+    "gzip": _gzip,
+    "x-gzip": _gzip,
+    "deflate": _deflate,
     "br": _Brotli,
-    "zstd": _Zstd,
+    "zstd": _zstd,
     "aws-chunked": _AwsChunked,
 }
 

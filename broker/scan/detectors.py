@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from broker.scan.findings import Finding, fingerprint
+from broker.scan.findings import OPAQUE, Finding, fingerprint
+from broker.scan.personal import OPT_IN_GROUPS
 from broker.scan.tokens import SHAPES, Shape
 
 LONGEST_TOKEN = 2048
@@ -19,6 +20,7 @@ _SEPARATED = re.compile(rb"(?:[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{2}|\\u00[0-9A-Fa
 _LINE_BREAKS = re.compile(rb"\r?\n *|(?:\\r)?\\n")
 _BASE64URL_RUN = re.compile(rb"[A-Za-z0-9_-]{32}\Z")
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/_-]{32}\Z")
+_LAYOUT = re.compile(rb"\s|\\+[rn]?")  # left out of fingerprints, so that escaping does not change them
 _CASE_CHANGE = re.compile(rb"[a-z0-9][A-Z]|[A-Z][A-Z0-9][a-z]")
 
 
@@ -26,7 +28,8 @@ _CASE_CHANGE = re.compile(rb"[a-z0-9][A-Z]|[A-Z][A-Z0-9][a-z]")
 class Detector:
     """Each trigger is an expression of fixed length, which says where `expression` is tried.
 
-    The group `secret` is the finding, and whatever else matches is context.
+    The group `secret` is the finding, and whatever else matches is context. If there is a group
+    `end` and it does not match, the secret may go on.
     """
 
     name: str
@@ -41,7 +44,9 @@ class Detector:
     def confirm(self, data: bytes, start: int) -> Finding | None:
         match = self._compiled.match(data, start)
         if match and self.plausible(match):
-            return Finding(self.name, *match.span("secret"), fingerprint(self.name, match["secret"]))
+            mark = fingerprint(self.name, _LAYOUT.sub(b"", match["secret"]))
+            whole = match.groupdict().get("end", b"") is not None
+            return Finding(self.name, *match.span("secret"), mark, whole=whole)
         return None
 
 
@@ -136,7 +141,8 @@ def _detectors() -> Iterator[Detector]:
         (("-----BEGIN ", 11),),
         r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
         rf"(?:{_BREAK}|[\"'+,]|[A-Z][A-Za-z-]{{1,20}}: [^\n\\]{{0,100}}+){{0,100}}+"
-        rf"(?P<secret>{_KEY_LINE}{{32,8192}}+(?:{_BREAK}{{1,40}}+{_KEY_LINE}{{1,80}}+){{0,200}}+)",
+        rf"(?P<secret>{_KEY_LINE}{{32,8192}}+(?:{_BREAK}{{1,40}}+{_KEY_LINE}{{1,80}}+){{0,200}}+)"
+        rf"(?P<end>{_BREAK}{{0,40}}-----END )?",
         lambda match: len(set(match["secret"])) >= 20,
     )
     yield Detector(
@@ -151,5 +157,5 @@ def _detectors() -> Iterator[Detector]:
 DETECTORS = tuple(_detectors())
 
 # The names that a policy may use: each detector by itself, and groups of them.
-GROUPS = {detector.name: frozenset({detector.name}) for detector in DETECTORS}
-GROUPS["secrets"] = frozenset(GROUPS)
+GROUPS = {name: frozenset({name}) for name in (*(detector.name for detector in DETECTORS), OPAQUE)}
+GROUPS |= {"secrets": frozenset(GROUPS), **OPT_IN_GROUPS}

@@ -4,6 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 BOUND = "bound_secret"
+OPAQUE = "opaque_archive"
 
 
 class Finding(NamedTuple):
@@ -12,6 +13,13 @@ class Finding(NamedTuple):
     end: int
     fingerprint: str | None = None
     credential: str | None = None  # set when the detector is BOUND
+    whole: bool = True  # False if some of the secret may lie beyond `end`
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: bytes
 
 
 def fingerprint(detector: str, value: bytes) -> str | None:
@@ -27,3 +35,7 @@ class ScanError(Exception):
 
 class DecodeError(Exception):
     """The data is not in the encoding that it claims."""
+
+
+class UnpacksTooFar(Exception):
+    """Archives in the data unpack to more than is allowed."""

@@ -22,14 +22,15 @@ _CONTINUES = re.compile(WRAPPED_LINE.encode())
 
 
 class StreamScanner:
-    """After `finish` it starts on a new stream."""
+    """Findings are placed from the start of the stream. After `finish` it starts on a new one."""
 
-    __slots__ = ("_detectors", "_held", "_scanner", "_window")
+    __slots__ = ("_detectors", "_held", "_offset", "_scanner", "_window")
 
     def __init__(self, scanner: Scanner, detectors: frozenset[str]) -> None:
         self._scanner = scanner
         self._detectors = detectors
         self._window = b""  # some context, then the held bytes
+        self._offset = 0  # of the window, in the stream
         self._held = 0
 
     def feed(self, data: bytes) -> tuple[int, list[Finding]]:
@@ -44,6 +45,7 @@ class StreamScanner:
                 findings += self._scan(window, start, end)
                 cleared += end - start
             self._window = window[max(0, end - CONTEXT) :]
+            self._offset += len(window) - len(self._window)
             self._held = len(window) - end
         return cleared, findings
 
@@ -53,13 +55,14 @@ class StreamScanner:
 
     def finish(self) -> list[Finding]:
         window, held = self._window, self._held
-        self._window, self._held = b"", 0
-        return self._scan(window, len(window) - held, len(window)) if held else []
+        findings = self._scan(window, len(window) - held, len(window)) if held else []
+        self._window, self._offset, self._held = b"", 0, 0
+        return findings
 
     def _scan(self, window: bytes, start: int, end: int) -> list[Finding]:
         # A shape that begins in the held part waits: its last bytes may yet show it to be an example.
         return [
-            finding
+            finding._replace(start=finding.start + self._offset, end=finding.end + self._offset)
             for finding in self._scanner.find(window, self._detectors)
             if finding.credential or (finding.start < end and finding.end > start)
         ]

@@ -132,6 +132,6 @@ def test_a_rotated_secret_is_used_and_the_old_one_still_guarded(start, upstream,
 
 def test_a_pattern_that_runs_away_denies(start, upstream, api):
     broker = start(policy_for(upstream.port, dlp={"patterns": {"slow": "(a|aa)+$"}}))
-    answer = fetch(broker, api, "POST", body=b"a" * 100 + b"b")
+    answer = fetch(broker, api, "POST", body=b"a" * 100 + b"ba")
     assert (answer.code, answer.json()["metadata"]) == ("DLP_POLICY_UNAVAILABLE", {"retryable": False})
     assert fetch(broker, api, "POST", body=b"b").status == 200

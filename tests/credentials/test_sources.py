@@ -4,6 +4,7 @@ from broker.codes import Code, Denial
 from broker.credentials import sources
 from broker.credentials.placeholders import BodySearch, splice
 from broker.policy.model import Credential, Source
+from broker.scan.findings import Edit
 
 
 @pytest.fixture
@@ -58,5 +59,5 @@ def test_placeholders_are_found_and_replaced_at_every_split():
     for size in range(1, len(body) + 1):
         pieces, search = [body[at : at + size] for at in range(0, len(body), size)], BodySearch()
         spots = [spot for piece in pieces for spot in search.feed(piece)] + search.finish()
-        edits = [(spot.start, spot.end, spot.name.upper().encode()) for spot in spots]
+        edits = [Edit(spot.start, spot.end, spot.name.upper().encode()) for spot in spots]
         assert b"".join(splice(pieces, edits)) == b"A, scrydon_secret_ " + b"." * 150 + b"BB C"

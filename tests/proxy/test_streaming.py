@@ -8,11 +8,12 @@ import random
 import threading
 import time
 import zlib
+from itertools import pairwise
 
 import brotli
 import pytest
 
-from broker.scan.codings import zstd
+from broker.scan.members import zstd
 from tests.support.brokers import eventually, policy_for
 from tests.support.client import client, fetch
 from tests.support.tokens import AWKWARD, KEY
@@ -168,7 +169,7 @@ def test_allowed_bytes_arrive_unchanged(broker, upstream, api, http2):
             )
             encoding, body = rng.choice([("identity", data), ("gzip", gzip.compress(data, 1))])
             cuts = sorted({0, len(body), *(rng.randrange(len(body)) for _ in range(8))})
-            pieces = [body[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+            pieces = [body[start:end] for start, end in pairwise(cuts)]
             upstream.reply = Reply(
                 [pieces[0], rng.choice([0, 0.07]), *pieces[1:]], {"Content-Encoding": encoding}
             )

@@ -72,7 +72,7 @@ def test_bound_secrets_in_every_spelling(spelling):
 def test_every_vendors_tokens(around):
     rng = random.Random(around)
     tokens = [pair for _ in range(30) for pair in all_tokens(rng)]
-    assert {detector for detector, _ in tokens} == SECRETS
+    assert {detector for detector, _ in tokens} == SECRETS - {"opaque_archive"}
     assert [
         (detector, text) for detector, text in tokens if detector not in found(around.format(text).encode())
     ] == []

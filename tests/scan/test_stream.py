@@ -4,16 +4,18 @@ import base64
 import gzip
 import random
 import zlib
+from itertools import pairwise
 
 import brotli
 import pytest
 
 from broker.chain.inspection import Inspection, Post
 from broker.codes import Code, Denial
-from broker.scan.codings import decoder_for, zstd
+from broker.scan.codings import decoder_for
 from broker.scan.detectors import GROUPS
 from broker.scan.findings import DecodeError
-from broker.scan.patterns import AuthorPattern
+from broker.scan.members import zstd
+from broker.scan.patterns import author_pattern
 from broker.scan.scanner import Scanner
 from broker.scan.stream import HOLD, StreamScanner
 from tests.scan.test_scanner import LONGEST, SCANNER, SPELLINGS
@@ -39,7 +41,7 @@ def whole(data):
 
 def cut(rng, data):
     cuts = sorted({0, len(data), *(rng.randrange(len(data)) for _ in range(rng.randrange(1, 30)))})
-    return [data[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [data[start:end] for start, end in pairwise(cuts)]
 
 
 def every_split(data):
@@ -93,7 +95,7 @@ def test_random_documents_at_random_splits(seed):
 
 
 def test_an_authors_pattern_may_cross_lines():
-    scanner = Scanner([], {"pair": AuthorPattern("pair", r"name: \w+\s+pin: \d{4}")})
+    scanner = Scanner([], {"pair": author_pattern("pair", r"name: \w+\s+pin: \d{4}")})
     for pieces in every_split(b"name: a\npin: 1234\n"):
         assert run(pieces, scanner, frozenset({"pair"}))[0] == {("pair", None)}
 

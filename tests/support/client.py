@@ -1,5 +1,6 @@
 """Clients that can send what polite ones refuse to, and that report a response cut short."""
 
+import contextlib
 import json
 import socket
 import ssl
@@ -168,7 +169,7 @@ class Http2(Http1):
             b":authority": self._authority,
             b":path": path,
         }
-        pseudo |= {b":authority": value for name, value in fields if name == b"host"}
+        pseudo[b":authority"] = dict(fields).get(b"host", self._authority)
         fields = [*pseudo.items(), *(field for field in fields if field[0] != b"host")]
         if isinstance(body, bytes):
             fields.append((b"content-length", b"%d" % len(body)))
@@ -224,10 +225,8 @@ class Http2(Http1):
             elif isinstance(event, h2.events.ConnectionTerminated):
                 self.goaway = event.error_code
         if self.goaway is None:
-            try:
+            with contextlib.suppress(OSError):  # what the broker sent before closing is still to be read
                 self.flush()
-            except OSError:
-                pass  # what the broker sent before closing is still to be read
 
 
 def client(broker, authority, *, http2=False, plain=False, **options):

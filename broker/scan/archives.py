@@ -1,0 +1,124 @@
+"""Finds compressed data by its signature, wherever it lies, and unpacks it.
+
+Looking anywhere rather than at the start is what makes tar, multipart, stored zip entries and git's
+wire protocol need no parser: their contents are either in plain view or begin with a signature.
+A signature also occurs by chance, so data that does not unpack is left to the plain scan.
+"""
+
+import bz2
+import lzma
+import struct
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
+
+from broker.scan.findings import DecodeError
+from broker.scan.gitpack import GitPack
+from broker.scan.members import BITE, Expander, Inflater, Member, zstd
+
+LONGEST_SIGNATURE = 30
+ATTEMPT_COST = 512  # in bytes, for a signature that leads nowhere
+
+
+class Opaque(Exception):
+    """An archive that is real, and cannot be read."""
+
+
+class _ZipEntry:
+    """A local file header and its data (APPNOTE.TXT 4.3.7)."""
+
+    rest: bytes | None = None
+
+    def __init__(self, header: bytes) -> None:
+        flags, method, name, extra = struct.unpack("<6xHH16xHH", header[:LONGEST_SIGNATURE])
+        if flags & 1 or method != 8:
+            raise Opaque
+        self._skip = LONGEST_SIGNATURE + name + extra
+        self._inflater = Inflater(-15)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        data, self._skip = data[self._skip :], max(0, self._skip - len(data))
+        yield from self._inflater.feed(data)
+        self.rest = self._inflater.rest
+
+
+class Format(NamedTuple):
+    name: str
+    signature: str  # for Hyperscan, of fixed length
+    length: int
+    open: Callable[[bytes], Member]
+
+
+def _zip(flags: str, methods: str) -> Format:
+    # Stored entries are in plain view, and those in bzip2, zstd or xz have signatures of their own.
+    signature = (
+        rf"(?s)PK\x03\x04[\x0a-\x3f].{flags}[\x00-\x1f][{methods}]\x00.{{16}}.[\x00-\x03]..[ -~\x80-\xff]"
+    )
+    return Format("zip", signature, LONGEST_SIGNATURE + 1, _ZipEntry)
+
+
+def _zlib(_: bytes) -> Member:
+    return Inflater(15)
+
+
+_ODD = "[" + "".join(f"\\x{flags:02x}" for flags in range(1, 128, 2)) + "]"
+FORMATS = (
+    Format("gzip", r"\x1f\x8b\x08[\x00-\x1f]", 4, lambda _: Inflater(31)),
+    _zip(r"[\x00-\x7f]", r"\x08\x09\x0e\x62"),
+    _zip(_ODD, r"\x00\x0c\x5d\x5f\x63"),
+    Format("git pack", r"PACK\x00\x00\x00[\x02\x03]", 8, lambda _: GitPack()),
+    Format("zstd", r"\x28\xb5\x2f\xfd", 4, lambda _: Expander(zstd.ZstdDecompressor())),
+    Format("bzip2", r"BZh[1-9]1AY&SY", 10, lambda _: Expander(bz2.BZ2Decompressor())),
+    Format("xz", r"\xfd7zXZ\x00\x00", 7, lambda _: Expander(lzma.LZMADecompressor(memlimit=2**27))),
+    Format("zlib", r"\x78[\x01\x9c\xda]", 2, _zlib),
+    # The fourth zlib header is "x^", which is also mathematics.
+    *(Format("zlib", r"x\^" + r"[\t-~]" * text + r"[^\t-~]", text + 3, _zlib) for text in range(8)),
+)
+
+
+class Unpacker:
+    """Follows one stream. Yields (format, what came out), and (format, None) for an opaque archive."""
+
+    def __init__(self, spend: Callable[[int], None]) -> None:
+        self._spend = spend
+        self.open: tuple[str, Member] | None = None
+
+    def feed(
+        self, data: bytes, fresh: int, signatures: Sequence[tuple[int, Format]]
+    ) -> Iterator[tuple[str, bytes | None]]:
+        """`data[fresh:]` is new, and each of the `signatures`, by its start, ends there."""
+        position = 0
+        if self.open:
+            position = yield from self._follow(data, fresh)
+        for start, found in signatures:
+            if start < position or (found.name == "zlib" and data.endswith(b"IDAT", 0, start)):
+                continue  # the pixels of a PNG are large, and are not text
+            try:
+                self.open = (found.name, found.open(data[start : start + LONGEST_SIGNATURE]))
+            except Opaque:
+                yield found.name, None
+            else:
+                self._spend(ATTEMPT_COST)
+                position = yield from self._follow(data, start)
+
+    def _follow(self, data: bytes, start: int) -> Generator[tuple[str, bytes], None, int]:
+        """Returns where to look for signatures again."""
+        assert self.open
+        name, member = self.open
+        produced = False
+        for offset in range(start, len(data), BITE):
+            bite = data[offset : offset + BITE]
+            try:
+                for piece in member.feed(bite):
+                    produced |= bool(piece)
+                    yield name, piece
+            except DecodeError:
+                self.open = None
+                self._spend(offset - start)
+                if produced:
+                    yield name, b"\0"
+                return start + 1
+            if member.rest is not None:
+                self.open = None
+                yield name, b"\0"
+                return offset + len(bite) - len(member.rest)
+        return len(data)

@@ -1,0 +1,44 @@
+"""Hyperscan, which says in one pass where many short expressions end."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import hyperscan
+
+from broker.scan.findings import ScanError
+
+ONCE = hyperscan.HS_FLAG_SINGLEMATCH
+ANY_CASE = hyperscan.HS_FLAG_CASELESS
+APPROXIMATE = hyperscan.HS_FLAG_PREFILTER  # matches all that the expression does, and perhaps more
+
+_SCRATCH = threading.Lock()  # a database has one scratch space, and any thread may log
+
+
+class Triggers:
+    def __init__(self, expressions: Sequence[tuple[str, int]], most: int) -> None:
+        """Each expression comes with its flags. More than `most` hits in one scan is an error."""
+        self._most = most
+        self._database = hyperscan.Database()
+        try:
+            self._database.compile(
+                [text.encode() for text, _ in expressions],
+                ids=list(range(len(expressions))),
+                flags=[flags for _, flags in expressions],
+            )
+        except hyperscan.error as error:
+            raise ValueError(str(error)) from None
+
+    def hits(self, data: bytes) -> list[tuple[int, int]]:
+        """(the expression's index, where it ends), in order."""
+        hits: list[tuple[int, int]] = []
+        try:
+            with _SCRATCH:
+                self._database.scan(data, self._collect, 0, hits)
+        except hyperscan.ScanTerminated:
+            raise ScanError("too much of the data resembles the start of a secret") from None
+        return hits
+
+    def _collect(self, index: int, _start: int, end: int, _flags: int, hits: Any) -> bool:
+        hits.append((index, end))
+        return len(hits) > self._most

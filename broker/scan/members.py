@@ -1,0 +1,83 @@
+"""Decompresses one self-delimiting stream, in bounded pieces, so that a bomb costs no memory."""
+
+import lzma
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Protocol
+
+from broker.scan.findings import DecodeError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+__all__ = ["BITE", "PIECE", "Expander", "Inflater", "Member", "zstd"]
+
+PIECE = 256 * 1024
+BITE = 16 * 1024  # feed no more at a time: the end of a member copies whatever follows it
+
+
+class Member(Protocol):
+    rest: bytes | None  # once the member has ended, the input that followed it
+
+    def feed(self, data: bytes) -> Iterator[bytes]: ...
+
+
+class Inflater:
+    """`wbits` is as in zlib: 31 for gzip, 15 for zlib and -15 for bare deflate."""
+
+    rest: bytes | None = None
+
+    def __init__(self, wbits: int) -> None:
+        self._stream = zlib.decompressobj(wbits)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        while True:
+            try:
+                piece = self._stream.decompress(data, PIECE)
+            except zlib.error as error:
+                raise DecodeError(str(error)) from None
+            yield piece
+            data = self._stream.unconsumed_tail
+            if self._stream.eof:
+                self.rest = self._stream.unused_data
+                return
+            if not data and len(piece) < PIECE:
+                return
+
+
+class _Decompressor(Protocol):
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+class Expander:
+    """For bz2, lzma and zstd, whose decompressors are alike."""
+
+    rest: bytes | None = None
+
+    def __init__(self, stream: _Decompressor) -> None:
+        self._stream = stream
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        while True:
+            try:
+                piece = self._stream.decompress(data, PIECE)
+            except (OSError, lzma.LZMAError, zstd.ZstdError) as error:
+                raise DecodeError(str(error)) from None
+            yield piece
+            data = b""
+            if self._stream.eof:
+                self.rest = self._stream.unused_data
+            if self._stream.eof or self._stream.needs_input:
+                return

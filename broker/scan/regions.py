@@ -1,0 +1,146 @@
+"""Picks out the stretches of a stream that look encoded: runs of an alphabet, and words with escapes.
+
+Searching is done on a mask, a copy in which each byte is replaced by its class, because `bytes.find`
+is many times faster than a regular expression that must be tried at every position.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+KEEP = 4096  # the end of a block, which waits for the next one in case a region begins there
+_BEHIND = 64  # what an expression may look back on
+
+
+def mask_of(**classes: str) -> bytes:
+    """A table for `bytes.translate` that maps each regex class to its name, and all else to a space."""
+    table = bytearray(b" " * 256)
+    for name, members in classes.items():
+        for byte in re.findall(f"[{members}]".encode(), bytes(range(256))):
+            table[byte[0]] = ord(name)
+    return bytes(table)
+
+
+class Shape(Protocol):
+    table: bytes
+
+    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
+        """The next region's start and end."""
+
+    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+        """The end of a region that is under way at `position`."""
+
+    def cut(self, data: bytes, near: int) -> int:
+        """A place, just before `near`, at which the two halves of a region decode separately."""
+
+
+class Run:
+    """Begins where the mask has `needle`, and goes on for as long as `expression` matches."""
+
+    def __init__(self, table: bytes, needle: bytes, expression: re.Pattern[bytes]) -> None:
+        self.table = table
+        self._needle = needle
+        self._match = expression.match
+
+    def occurs_in(self, data: bytes) -> bool:
+        return self._needle in data.translate(self.table)
+
+    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
+        start = mask.find(self._needle, position)
+        return None if start < 0 else (start, self.extend(data, mask, start))
+
+    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+        match = self._match(data, position)
+        return match.end() if match else position
+
+    def cut(self, data: bytes, near: int) -> int:
+        return near - 128 + max(0, data[near - 128 : near].translate(self.table).find(self._needle[:4]) + 2)
+
+
+class Words:
+    """The words around each `escape`, out to `context` bytes on either side."""
+
+    table = mask_of(w=r"!#-~\x80-\xff")
+
+    def __init__(self, escape: str, marker: bytes, context: int) -> None:
+        self._search = re.compile(escape.encode()).search
+        self._marker = marker
+        self._context = context
+
+    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
+        hit = self._search(data, position)
+        if not hit:
+            return None
+        start = mask.rfind(b" ", position, max(position, hit.start() - self._context)) + 1
+        return max(position, start), self.extend(data, mask, hit.start())
+
+    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+        while (end := mask.find(b" ", position + self._context)) >= 0:
+            # Any escape in the context, or whose own context would touch it, carries the region on.
+            reach = mask.find(b" ", end + self._context + 1) if self._context else end
+            hit = self._search(
+                data, max(position + 1, end - self._context), reach if reach >= 0 else len(data)
+            )
+            if not hit:
+                return end
+            position = max(hit.start(), data.rfind(self._marker, hit.start(), end))
+        return len(data)
+
+    def cut(self, data: bytes, near: int) -> int:
+        last = data.rfind(self._marker, near - 12, near)
+        return near if last < 0 else last - 64 + len(data[last - 64 : last].rstrip(self._marker))
+
+
+class Found(NamedTuple):
+    """`parts` are whole regions, unless `long`: then it is one more part of a region that crosses blocks."""
+
+    parts: list[bytes]
+    long: bool = False
+    ends: bool = True
+
+
+class Regions:
+    """Follows one stream, block by block."""
+
+    __slots__ = ("_carry", "_resume", "_shape", "open")
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._carry = b""
+        self._resume = 0  # how much of the carry has been dealt with
+        self.open = False
+
+    def skip(self, block: bytes) -> None:
+        """For a block that is known to start no region, in place of `feed`."""
+        self._carry, self._resume = (self._carry[self._resume :] + block[-KEEP:])[-KEEP:], 0
+
+    def feed(self, block: bytes, last: bool) -> Iterator[Found]:
+        shape, data, position = self._shape, self._carry + block, self._resume
+        limit = len(data) if last else len(data) - KEEP
+        if limit - position < 512 and not last:
+            self._carry = data
+            return
+        mask, whole, opened = data.translate(shape.table), [], None
+        if self.open:
+            start, position = position, shape.extend(data, mask, position)
+            self.open = position > limit
+            if self.open:
+                position = limit = shape.cut(data, limit)
+            yield Found([data[start:position]], True, not self.open)
+        while not self.open and (region := shape.find(data, mask, position)):
+            start, end = region
+            if end <= limit:
+                whole.append(data[start:end])
+                position = end
+            elif start > limit - 512:
+                limit = min(limit, start)
+                break
+            else:
+                self.open, position = True, shape.cut(data, limit)
+                opened, limit = data[start:position], position
+        if whole:
+            yield Found(whole)
+        if opened:
+            yield Found([opened], True, False)
+        self._resume = min(_BEHIND, limit)
+        self._carry = b"" if last else data[limit - self._resume :]
