@@ -119,7 +119,7 @@ class _Body(SlowInspector):
             data = self._redactor.feed(data)
             if len(self._redactor.edits) > MAX_REDACTIONS:
                 raise Denial(Code.DLP_BLOCKED, f"the body has more than {MAX_REDACTIONS} findings to redact")
-        return self._search.feed(data, unpacked=bool(review.request_inspection.encoding))
+        return self._search.feed(data, unpacked=not review.request_inspection.is_plain)
 
     def finishing(self) -> Iterator[None]:
         watch, search, redactor = self._watch, self._search, self._redactor

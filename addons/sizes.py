@@ -10,11 +10,9 @@ from broker.chain.messages import has_body
 from broker.policy.model import Limits
 
 
-def _limit(inspection: Inspection, most: float, limits: Limits, is_stream: bool) -> None:
+def _limit(inspection: Inspection, most: float, limits: Limits) -> None:
     inspection.most_sent = most
-    inspection.most_decoded = most
-    if inspection.encoding and not is_stream:
-        inspection.most_decoded = min(most, limits.scan_bytes)
+    inspection.most_decoded = most if inspection.is_plain else min(most, limits.scan_bytes)
     inspection.largest_message = limits.message_bytes
 
 
@@ -32,7 +30,7 @@ class RequestSize:
                 Code.REQUEST_TOO_LARGE,
                 f"the body is {declared} bytes, and limits.request_bytes is {limits.request_bytes}",
             )
-        _limit(review.request_inspection, limits.request_bytes, limits, review.websocket)
+        _limit(review.request_inspection, limits.request_bytes, limits)
 
     def request(self, flow: http.HTTPFlow) -> None:
         if review_of(flow).body.size:
@@ -58,6 +56,4 @@ class ResponseSize:
                     Code.RESULT_TOO_LARGE,
                     f"the body is {declared} bytes, and limits.response_bytes is {most}",
                 )
-        _limit(
-            review.response_inspection, math.inf if most is None else most, review.limits, review.websocket
-        )
+        _limit(review.response_inspection, math.inf if most is None else most, review.limits)

@@ -83,6 +83,14 @@ class Inspection:
         return bool(self.encoding) or self.grpc
 
     @property
+    def is_plain(self) -> bool:
+        return self.encoding.strip().lower() in (b"", b"identity")
+
+    @property
+    def unfinished_message(self) -> int:
+        return self._messages.unfinished if self._messages else 0
+
+    @property
     def held_whole(self) -> bool:
         """Nothing will be cleared before the end."""
         return self._decoder is not None and not self._decoder.prompt

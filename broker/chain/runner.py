@@ -24,7 +24,7 @@ from broker.chain.spool import Room, Spool
 from broker.codes import Code, Denial
 from broker.credentials.placeholders import escape_for_text
 from broker.observe.audit import AuditLog
-from broker.observe.masking import MaskingFilter
+from broker.observe.masking import mask_all_logs
 from broker.observe.metrics import Metrics
 from broker.policy.hosts import join_authority
 from broker.scan.findings import ScanError, UnpacksTooFar
@@ -108,9 +108,7 @@ class Chain:
 
     def start(self) -> None:
         """Call once the host is about to take requests."""
-        masking = MaskingFilter(self.store.mask)
-        for handler in logging.getLogger().handlers:
-            handler.addFilter(masking)
+        mask_all_logs(self.store.mask)
         for addon in self.custom:
             addon.notify("running")
         self.store.watch()
@@ -210,6 +208,8 @@ class Chain:
         data.authority = join_authority(data.host, data.port).encode()
         review.tunnel = None
         self._read_head(review)
+        if review.streaming and not review.request_inspection.grpc:
+            raise Denial(Code.EXECUTION_FAILED, "an addon changed the content type of a gRPC call")
         _run(self._request_head, review)
         return custom_posts
 

@@ -12,6 +12,7 @@ PIECE = 256 * 1024
 _MEMORY_EACH = 2 * 2**20
 _MEMORY_FLOOR = 64 * 1024  # what a spool may keep in memory even when the total is used up
 _MEMORY_TOTAL = 32 * 2**20
+_MESSAGES_TOTAL = 128 * 2**20
 
 
 class Room:
@@ -20,6 +21,23 @@ class Room:
     def __init__(self) -> None:
         self.memory = 0
         self.disk = 0
+        self.messages = 0  # unfinished gRPC and WebSocket messages, which are kept in memory
+
+
+class Reservation:
+    """One stream's share of the memory for unfinished messages."""
+
+    __slots__ = ("_room", "_size")
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._size = 0
+
+    def resize(self, size: int, largest_message: int = 0) -> None:
+        growth, self._size = size - self._size, size
+        self._room.messages += growth
+        if growth > 0 and self._room.messages > max(_MESSAGES_TOTAL, 2 * largest_message):
+            raise Denial(Code.EGRESS_UNAVAILABLE, "unfinished messages have used up their memory")
 
 
 class Spool:
@@ -65,8 +83,10 @@ class Spool:
             data = os.pread(self._file.fileno(), min(most, self.size), self._taken)
             self._taken += len(data)
             self.size -= len(data)
-            if not self.size:
+            if self.size <= _MEMORY_FLOOR:  # a stream always holds a little, and the file would never shrink
+                rest = b"".join(self.pieces())
                 self.close()
+                self.append(rest)
             return data
         parts = []
         while most and self._pieces:

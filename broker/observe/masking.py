@@ -1,6 +1,7 @@
 """Keeps secrets out of the process's own log."""
 
 import logging
+import sys
 import traceback
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from broker.codes import Denial
 from broker.scan.scanner import Scanner
 
 
-class MaskingFilter(logging.Filter):
+class _MaskingFilter(logging.Filter):
     """For a handler. Rewrites each record, traceback included, as masked text."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
@@ -24,6 +25,15 @@ class MaskingFilter(logging.Filter):
         record.msg = masked.replace("\n", "\n  ")
         record.args = record.exc_info = record.exc_text = None
         return True
+
+
+def mask_all_logs(mask: Callable[[str], str]) -> None:
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_MaskingFilter(mask))
+    # Python would print these itself, with the object at fault: a client's malformed SNI, for one.
+    sys.unraisablehook = lambda what: logging.getLogger(__name__).warning(
+        "ignored %s", what.exc_type.__name__
+    )
 
 
 def startup_failure(denial: Denial) -> str:

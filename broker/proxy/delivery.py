@@ -43,9 +43,10 @@ class Delivery:
     _timer: asyncio.TimerHandle | None = None
     _declared: int | None = None
     _trailers: Fields | None = None
-    _live = _events = _ended = _paused = _has_body = False
+    _live = _events = _whole = _ended = _paused = _has_body = False
     _sent = _interim = 0
     _last_byte = b"\n"
+    _judging = b""  # being scanned, and not yet among what is held
 
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
@@ -99,6 +100,7 @@ class Delivery:
         if status == 101 and (
             not self._review.websocket
             or values.get(b"upgrade", b"").lower() != b"websocket"
+            or b"upgrade" not in messages.tokens(values.get(b"connection", b""))
             or b"sec-websocket-extensions" in values
         ):
             raise Denial(Code.EGRESS_FAILED, "the upstream switched to a protocol that was not asked for")
@@ -140,7 +142,10 @@ class Delivery:
             self._events = (
                 review.response_values.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
             )
-            if self._has_body and self._declared != 0 and not self._exchange.buffered:
+            # HTTP/1.0 ends such a body by closing, so a cut would look like the end.
+            unframed = review.flow.request.data.http_version == b"HTTP/1.0" and self._declared is None
+            self._whole = self._exchange.buffered or (unframed and not self._events)
+            if self._has_body and self._declared != 0 and not self._whole:
                 self._live = self._events or review.response_inspection.grpc
                 if self._live or not self._exchange.chain.reads_responses:
                     loop = self._exchange.gateway.loop
@@ -173,10 +178,15 @@ class Delivery:
         exchange.progress()
         if not self._has_body:
             raise Denial(Code.EGRESS_FAILED, "the upstream sent a body where none can be")
+        if self._declared is not None and inspection.size + len(data) > self._declared:
+            raise Denial(Code.EGRESS_FAILED, "the response is longer than its Content-Length")
+        self._judging = data
         yield from inspection.feed(data)
+        self._judging = b""
+        exchange.reserve(False, inspection.unfinished_message)
         self._held.append(data)
         most = READABLE_BYTES if exchange.chain.reads_responses else HOLD_BYTES
-        full = self._held.size > most and not exchange.buffered and not inspection.held_whole
+        full = self._held.size > most and not self._whole and not inspection.held_whole
         if self.started or (full and self._held.size != self._declared):
             self._pump()
 
@@ -196,6 +206,15 @@ class Delivery:
                 self.send_made(review.flow.response)
                 return
         self._trailers = response.data.trailers.fields if response.data.trailers else None
+        if (
+            self._whole
+            and self._has_body
+            and self._declared is None
+            and review.flow.request.data.http_version != b"HTTP/2.0"
+        ):
+            response.data.headers.fields = tuple(
+                messages.with_length(response.data.headers.fields, self._held.size)
+            )
         self._ended = True
         self._pump()
 
@@ -259,10 +278,11 @@ class Delivery:
             self._relay.cut(refusal.code)
         elif review.streaming and review.response_inspection.grpc and self._declared is None:
             # Whole messages only, or the client would report broken framing in place of the status.
-            rest = self._held.take(review.response_inspection.cleared - self._sent)
+            cleared = review.response_inspection.cleared - self._sent
+            rest = (self._held.take(cleared) + self._judging)[:cleared]
             client.send(rest, True, refusal.grpc_trailers())
         else:
-            if self._events and self._declared is None and not review.response_inspection.encoding:
+            if self._events and self._declared is None and review.response_inspection.is_plain:
                 client.send(refusal.event() if self._last_byte in b"\r\n" else b"\n" + refusal.event())
             client.cut()
 

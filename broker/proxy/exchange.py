@@ -15,6 +15,7 @@ from broker.chain.inspection import Work
 from broker.chain.messages import Fields, make_headers, make_response
 from broker.chain.refusal import Refusal
 from broker.chain.review import Tunnel
+from broker.chain.spool import Reservation
 from broker.codes import Code, Denial
 from broker.proxy.delivery import Delivery
 from broker.proxy.forwarding import Forwarding
@@ -52,6 +53,7 @@ class Exchange:
         self.client = client
         self.buffered = buffered  # the host takes whole responses only
         self.review = gateway.chain.open(flow, tunnel)
+        self._reserved: dict[bool, Reservation] = {}
         self._lane = Lane(self.fail, self.throttle)
         self._grpc = self.review.request_inspection.grpc and flow.request.data.http_version == b"HTTP/2.0"
         self.last_progress = gateway.loop.time()
@@ -60,7 +62,7 @@ class Exchange:
     def start(self, *, websocket: bool = False) -> None:
         review = self.review
         review.websocket = websocket
-        review.streaming = self._grpc and not self.buffered
+        review.streaming = self._grpc and not self.buffered and review.flow.request.data.method == b"POST"
         try:
             if self.gateway.closing:
                 raise Denial(Code.EGRESS_CANCELLED, "the broker is shutting down")
@@ -72,6 +74,8 @@ class Exchange:
                 raise Denial(Code.REQUEST_INVALID, "a WebSocket handshake cannot have a body")
             self.chain.request_head(review)
             self._watch_the_clock()
+            if self.done:
+                return
             if review.answered_by:
                 self._answer()
             elif expects:
@@ -96,6 +100,9 @@ class Exchange:
         review = self.review
         self.progress()
         yield from review.request_inspection.feed(data)
+        if self._declared and review.request_inspection.size > int(self._declared):
+            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the body is longer than its Content-Length")
+        self.reserve(True, review.request_inspection.unfinished_message)
         review.body.append(data)
         if review.streaming and review.request_inspection.cleared:
             yield from self._admit()
@@ -134,6 +141,12 @@ class Exchange:
         self.delivery = Delivery(self)
         self.delivery.send_made(self.review.flow.response)
 
+    def reserve(self, outbound: bool, size: int) -> None:
+        """Accounts for the unfinished message in one direction."""
+        if size or outbound in self._reserved:
+            reservation = self._reserved.setdefault(outbound, Reservation(self.chain.room))
+            reservation.resize(size, self.review.limits.message_bytes)
+
     def throttle(self) -> None:
         backlog = self.forwarding is not None and self.forwarding.has_backlog
         if (paused := self._lane.busy or backlog) != self._paused and not self.done:
@@ -171,7 +184,11 @@ class Exchange:
 
     def conclude(self, denial: Denial | None) -> bool:
         """Records the request. If it ends in a denial, tells the sandbox and returns False."""
+        if self.done:
+            return False
         self.done = True
+        for reservation in self._reserved.values():
+            reservation.resize(0)
         self.gateway.active.discard(self)
         self._lane.close()
         if self._timer:

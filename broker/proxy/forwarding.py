@@ -89,7 +89,7 @@ class Forwarding:
             )
         except Exception as error:
             self._task = None
-            self.on_failure(error)
+            self._exchange.fail(error) if self.stream else self.on_failure(error)
 
     def _send(self, connection: Connection) -> None:
         review = self._review

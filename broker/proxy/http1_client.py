@@ -44,6 +44,8 @@ class Http1Client:
             fields.append((b"Connection", b"TE"))  # RFC 9110 10.1.4
         head = http1.head(b"%b %b HTTP/1.1" % (outbound.method, outbound.path), fields)
         self._sent = end
+        if not end or len(data) > 16384:
+            self.link.expect_early_answer()
         self.link.write(head + (http1.chunk(data, end, outbound.trailers) if self._chunked else data))
 
     def send(self, data: bytes, end: bool = False, trailers: Fields | None = None) -> None:
@@ -121,7 +123,7 @@ class Http1Client:
             self._finish(receiver, None, reusable=alone)
 
     def _finish(self, receiver: ResponseReceiver, trailers: Fields | None, *, reusable: bool) -> None:
-        if reusable and self._keep_alive and self._sent and not self.link.closing:
+        if reusable and self._keep_alive and self._sent and not self.link.transport.is_closing():
             self._reader.close()
             self._receiver, self.available, self._used = None, True, True
             self.link.pause(False)

@@ -37,6 +37,12 @@ class _PlainEncoder(hpack.Encoder):
 
 
 class _Engine(h2.connection.H2Connection):
+    def _begin_new_stream(self, stream_id: int, allowed_ids: Any) -> Any:
+        # h2 would fail every stream for one wrong Content-Length. The exchange checks lengths itself.
+        stream: Any = super()._begin_new_stream(stream_id, allowed_ids)
+        stream._initialize_content_length = lambda headers: None
+        return stream
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         # h2 would close at once, but streams up to the last id may still finish (RFC 9113 6.8).
         event = h2.events.ConnectionTerminated()
@@ -60,7 +66,7 @@ class Http2Stream:
     def __init__(self, connection: "Http2Connection", number: int) -> None:
         self.number = number
         self.receiver: Receiver | None = None
-        self.sent_all = self.received_all = False
+        self.sent_all = self.received_all = self.awaited = False
         self._connection = connection
         self._queue: deque[memoryview] = deque()
         self._ending = False
@@ -70,7 +76,10 @@ class Http2Stream:
 
     @property
     def congested(self) -> bool:
-        return bool(self._queue) or self._connection.link.congested
+        """Whoever is told so hears later when it has passed."""
+        congested = bool(self._queue) or self._connection.link.congested
+        self.awaited |= congested
+        return congested
 
     @property
     def has_backlog(self) -> bool:
@@ -213,7 +222,8 @@ class Http2Connection:
     def drained(self) -> None:
         for stream in list(self.streams.values()):
             stream.flush()
-            if stream.receiver and not stream.congested:
+            if stream.receiver and stream.awaited and not stream.congested:
+                stream.awaited = False
                 stream.receiver.on_drained()
         self.transmit()
 

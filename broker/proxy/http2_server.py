@@ -82,6 +82,8 @@ class Http2Server(Http2Connection):
 
     def drained(self) -> None:
         self.link.pause(False)
+        if self.busy:
+            self._session.touch()
         super().drained()
 
     def on_head(self, event: h2.events.Event) -> None:

@@ -33,6 +33,7 @@ class Link(asyncio.Protocol):
     transport: asyncio.Transport
     congested = False
     closing = False
+    patience = float(_LINGER_SECONDS)  # for a peer that reads nothing of what is left after `close`
     alpn: str | None = None
     _handler: Handler | None = None
     tls: ssl.SSLObject | None = None
@@ -41,6 +42,7 @@ class Link(asyncio.Protocol):
     _clean: bool | None = None  # set once the input has ended
     _paused = False
     _socket_ended = False
+    _spare: socket.socket | None = None
     _linger: asyncio.TimerHandle | None = None
 
     def __init__(self, made: "Callable[[Link], None] | None" = None) -> None:
@@ -112,17 +114,23 @@ class Link(asyncio.Protocol):
         if self._socket_ended:
             self.transport.close()
         else:
-            self.transport.write_eof()
+            with contextlib.suppress(OSError):  # reset already
+                self.transport.write_eof()
         self._keep_lingering(None)
 
     def _keep_lingering(self, unsent_before: int | None) -> None:
         unsent = self.transport.get_write_buffer_size()
         if unsent == unsent_before:
-            self.transport.abort()
+            self.abort(reset=unsent > 0)
         else:
-            self._linger = asyncio.get_running_loop().call_later(
-                _LINGER_SECONDS, self._keep_lingering, unsent
-            )
+            wait = self.patience if unsent else _LINGER_SECONDS
+            self._linger = asyncio.get_running_loop().call_later(wait, self._keep_lingering, unsent)
+
+    def expect_early_answer(self) -> None:
+        """A server may answer an upload and close without reading it. The loop then drops the socket at
+        the failed write, so a second descriptor is kept to read the answer with."""
+        if self._spare is None and not self.transport.is_closing():
+            self._spare = self.transport.get_extra_info("socket").dup()
 
     def abort(self, *, reset: bool = False) -> None:
         """With `reset`, the peer sees an error rather than an end of file."""
@@ -208,6 +216,10 @@ class Link(asyncio.Protocol):
         return not self.closing
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._spare:
+            with self._spare, contextlib.suppress(OSError):
+                while exc and (data := self._spare.recv(_HIGH_WATER, socket.MSG_DONTWAIT)):
+                    self.data_received(data)
         self.closing = True
         if self._linger:
             self._linger.cancel()

@@ -78,10 +78,13 @@ class Session:
     def _check_idle(self) -> None:
         """The time runs from the last response, so a head sent byte by byte does not renew it."""
         loop = self._gateway.loop
-        timeout = self._gateway.chain.store.state[0].policy.limits.idle_timeout
+        limits = self._gateway.chain.store.state[0].policy.limits
+        # The end of a response may still be waiting for a slow reader.
+        timeout = limits.request_timeout if self.busy else limits.idle_timeout
         wait = timeout if self._exchanges else self._idle_since + timeout - loop.time()
+        self.link.patience = limits.request_timeout
         if wait > 0:
-            self._timer = loop.call_later(wait + 0.001, self._check_idle)
+            self._timer = loop.call_later(min(wait, limits.idle_timeout) + 0.001, self._check_idle)
         elif self._codec:
             self._codec.expire()
         else:
@@ -112,6 +115,9 @@ class Session:
 
     def _one_done(self) -> None:
         self._exchanges -= 1
+        self.touch()
+
+    def touch(self) -> None:
         self._idle_since = self._gateway.loop.time()
 
     def refuse(self, stream: ClientStream, request: http.Request, denial: Denial) -> None:

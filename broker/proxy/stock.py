@@ -67,8 +67,6 @@ class _Buffer:
         head, content, fields = self._head, b"", self._head.headers.fields
         if messages.has_body(self._request.data.method, head.status_code):
             content = b"".join(self._pieces)
-            if not self._request.is_http2 and "content-length" not in head.headers:
-                fields += ((b"Content-Length", b"%d" % len(content)),)
         kept = tuple(trailers) if trailers and self._request.is_http2 else None
         began = head.timestamp_start
         self.result.set_result(

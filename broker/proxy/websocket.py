@@ -104,6 +104,7 @@ class _Side:
             if len(self._message) > review.limits.message_bytes:
                 code = Code.REQUEST_TOO_LARGE if self._is_client else Code.RESULT_TOO_LARGE
                 raise Denial(code, f"a message is over limits.message_bytes ({review.limits.message_bytes})")
+            self._exchange.reserve(self._is_client, 0 if frame.message_finished else len(self._message))
             if not frame.message_finished:
                 return
             content, self._message = bytes(self._message), bytearray()

@@ -24,6 +24,10 @@ class GrpcMessages:
         self._largest = largest
         self._buffer = bytearray()
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> Iterator[tuple[bytes, bytes | None]]:
         """Each finished message as sent, prefix included, and its content if it was compressed."""
         self._buffer += data

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import threading
 import time
 
 import pytest
@@ -232,14 +233,43 @@ def test_bad_response_heads(broker, upstream, api, head):
     assert fetch(broker, api).code == "EGRESS_FAILED"
 
 
-def test_a_cut_resets_an_http_1_0_client(start, serve_upstream):
+def test_an_http_1_0_client_never_gets_half_a_body(start, serve_upstream):
     upstream = serve_upstream(tls=False)
-    upstream.reply = Reply([b"a\n" * 1_000_000, 0.2, KEY.encode()])
-    with connect(start(policy_for(upstream.port))) as sock:
-        sock.sendall(f"GET http://api.test:{upstream.port}/ HTTP/1.0\r\n\r\n".encode())
-        with pytest.raises(ConnectionResetError):
-            while sock.recv(2**20):
-                pass
+    broker, filler = start(policy_for(upstream.port)), b"a\n" * 1_000_000
+    for tail, code in ((KEY.encode(), "RESPONSE_SECRET_BLOCKED"), (b"", None)):
+        upstream.reply = Reply([filler, 0.2, tail])
+        with Http1(connect(broker)) as session:
+            session.sock.sendall(f"GET http://api.test:{upstream.port}/ HTTP/1.0\r\n\r\n".encode())
+            answer = session.read()
+        assert answer.code == code
+    assert (answer.body, answer.headers["content-length"]) == (filler, "2000000")
+
+
+def test_an_early_answer_to_an_upload_is_passed_on(start):
+    def refuse_uploads():
+        for _ in range(5):
+            with listener.accept()[0] as sock:
+                sock.recv(4096)
+                sock.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        threading.Thread(target=refuse_uploads, daemon=True).start()
+        broker = start(policy_for(port))
+        answers = [
+            fetch(broker, f"api.test:{port}", "POST", body=bytes(8_000_000), plain=True) for _ in range(5)
+        ]
+    assert [(answer.status, answer.body) for answer in answers] == [(413, b"no")] * 5
+
+
+def test_a_malformed_server_name_is_not_logged(broker, api):
+    incoming, outgoing, name = ssl.MemoryBIO(), ssl.MemoryBIO(), "q" * (len(KEY) + 1)
+    with pytest.raises(ssl.SSLWantReadError):
+        ssl.create_default_context().wrap_bio(incoming, outgoing, False, name).do_handshake()
+    with tunnel(broker, api, tls=False) as sock:
+        sock.sendall(outgoing.read().replace(name.encode(), KEY.encode() + b"\xff"))
+        assert broker.record()["code"] == f"TOOL_VENDOR_{INVALID}"
+    assert KEY not in broker.log
 
 
 def test_slow_head_and_idle_connections_are_closed(start, upstream, api):

@@ -4,6 +4,7 @@ import random
 import struct
 import subprocess
 import threading
+import time
 
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -41,8 +42,6 @@ def test_any_pairing(start, serve_upstream, http2, protocol):
     body = random.Random(1).randbytes(5_000_000)
     headers = [("Authorization", "Bearer scrydon_secret_key"), ("Cookie", "a=1")]
     with client(start(policy_for(upstream.port)), f"api.test:{upstream.port}", http2=http2) as session:
-        assert session.request().status == 200
-        upstream.seen.clear()
         for sent, trailers in ((body, ()), ([body[:10], body[10:]], ()), ([body], {"x-sum": "1"})):
             answer = session.request("POST", "/a?b", headers, sent, trailers)
             assert (answer.body == body, answer.trailers) == (True, [(b"x-sum", b"2")])
@@ -192,3 +191,73 @@ def test_an_upstream_that_refuses_http_1_by_alert(start, program, tmp_path):
         finally:
             server.kill()
     assert (answer.status, len(answer.body)) == (200, 5_000_000)
+
+
+GRPC = {"content-type": "application/grpc"}
+
+
+def message(content):
+    return b"\0" + len(content).to_bytes(4) + content
+
+
+def test_a_wrong_length_fails_only_its_stream(broker, upstream, api):
+    gate, length = threading.Event(), {"content-length": "5"}
+    replies = {
+        "/304": Reply(b"", length, 304),
+        "/short": Reply([b"abc"], length),
+        "/long": Reply([b"abcdef"], length),
+    }
+    upstream.reply = lambda seen: replies.get(seen.target, Reply(wait=gate))
+    with client(broker, api, http2=True) as session:
+        sibling = session.send("POST")
+        assert [session.request("GET", path).status for path in replies] == [304, 502, 502]
+        assert session.request("POST", "/", GRPC | length, [message(b"a")]).headers["grpc-status"] == "3"
+        gate.set()
+        assert session.read(sibling).body == b"ok"
+
+
+def test_other_streams_do_not_renew_a_timeout(start, upstream, api):
+    upstream.reply = lambda seen: Reply(wait=60) if seen.target == "/hang" else Reply(bytes(2**21))
+    allow = [{"host": api, "paths": ["/hang"], "limits": {"request_timeout": "500ms"}}, api]
+    with client(start(policy_for(allow=allow)), api, http2=True) as session:
+        hung = session.send("GET", "/hang")
+        eventually(lambda: session.request().complete and hung.over)
+    assert hung.code == "EGRESS_TIMEOUT"
+
+
+def test_a_slow_reader_is_not_idle(start, upstream, api):
+    upstream.reply = Reply(bytes(100_000))
+    with client(
+        start(policy_for(upstream.port, limits={"idle_timeout": "500ms"})), api, http2=True
+    ) as session:
+        session.engine.update_settings({4: 16384})
+        answer = session.read(session.send(), until=lambda answer: answer.body)
+        time.sleep(1.2)
+        assert (len(session.read(answer).body), answer.complete) == (100_000, True)
+
+
+def test_a_grpc_type_does_not_give_get_a_body(broker, upstream, api):
+    with client(broker, api, http2=True) as session:
+        answer = session.send("GET", "/", GRPC, end=False)
+        time.sleep(0.2)
+        session.engine.send_data(session.stream, message(b"a"), end_stream=True)
+        session.flush()
+        assert (session.read(answer).code, upstream.seen) == ("REQUEST_INVALID", [])
+
+
+def test_a_grpc_denial_follows_whole_messages(broker, upstream, api):
+    first = message(b"harmless")
+    upstream.reply = Reply([first[:7], 0.2, first[7:] + message(KEY.encode()), 9], GRPC)
+    answer = fetch(broker, api, "POST", "/", GRPC, [message(b"")], http2=True)
+    assert (answer.body in (b"", first), dict(answer.trailers or answer.fields)[b"grpc-status"]) == (
+        True,
+        b"7",
+    )
+
+
+def test_unfinished_messages_share_a_bound(broker, api):
+    with client(broker, api, http2=True) as session:
+        for _ in range(12):
+            session.send("POST", "/", GRPC, [message(bytes(15 * 2**20))[:-1]], end=False)
+    assert broker.record()["code"] == "TOOL_VENDOR_EGRESS_UNAVAILABLE"
+    assert fetch(broker, api, "POST", "/", GRPC, [message(bytes(15 * 2**20))], http2=True).body == b"ok"

@@ -251,3 +251,12 @@ def test_bodies_in_flight_are_bounded_on_disk(start, upstream, api):
     assert fetch(broker, api, "POST", body=bytes(9 * MIB)).code == "EGRESS_UNAVAILABLE"
     for _ in range(3):
         assert fetch(broker, api, "POST", body=bytes(7 * MIB)).status == 200
+
+
+def test_a_stream_that_once_spilled_gives_its_disk_back(start, upstream, api, tmp_path):
+    (tmp_path / "addon.py").write_text("def response(flow): pass")  # so that 8 MiB are held at first
+    broker = start(
+        policy_for(upstream.port, limits={"spool_bytes": "16MiB"}), "--addon", tmp_path / "addon.py"
+    )
+    upstream.reply = Reply([b"one endless line " * 10_000] * 300)
+    assert fetch(broker, api).complete
