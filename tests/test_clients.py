@@ -1,12 +1,11 @@
 """Real clients, set up by `egress-broker env` alone."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.brokers import BIN, clean_environment, policy_for
+from tests.support.brokers import policy_for
 from tests.support.tokens import KEY
 
 URLLIB = """
@@ -20,14 +19,19 @@ LIBRARY = """
 import os, sys, {0}
 print({0}.get(sys.argv[1], headers={{"Authorization": "Bearer " + os.environ["KEY"]}}).text)
 """
-# Before version 22.21, Node reads no proxy variable by itself. This is what its proxy agents do.
+# Before version 22.21, fetch reads no proxy variable by itself, so it gets a dispatcher that does.
 NODE = """
-const url = new URL(process.argv[1]), proxy = new URL(process.env.HTTPS_PROXY);
-require("http").request({host: proxy.hostname, port: proxy.port, method: "CONNECT", path: url.host, agent: new (require("http").Agent)()})
-  .on("connect", (_, socket) => require("https").get(url, {
-    createConnection: () => require("tls").connect({socket, servername: url.hostname}),
-    headers: {authorization: `Bearer ${process.env.KEY}`},
-  }, response => response.pipe(process.stdout))).end();
+const options = {headers: {authorization: `Bearer ${process.env.KEY}`}};
+if (!process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+  new Request("data:,");
+  const Agent = globalThis[Symbol.for("undici.globalDispatcher.1")].constructor;
+  const {hostname, port} = new URL(process.env.HTTPS_PROXY);
+  options.dispatcher = new Agent({connect: (to, done) =>
+    require("http").request({hostname, port, method: "CONNECT", path: to.host}).on("connect", (_, socket) => {
+      const tls = require("tls").connect({socket, servername: to.hostname}, () => done(null, tls));
+    }).end()});
+}
+fetch(process.argv[1], options).then(response => response.text()).then(text => { console.log(text); process.exit(); });
 """
 JAVA = """
 import java.net.URI;
@@ -51,24 +55,10 @@ CLIENTS = {
 }
 
 
-def environment_for(broker):
-    options = [
-        "--policy",
-        broker.policy_file,
-        "--proxy-url",
-        broker.url,
-        "--ca-path",
-        broker.ca,
-        "--format",
-        "json",
-    ]
-    return clean_environment(**json.loads(subprocess.check_output([BIN / "egress-broker", "env", *options])))
-
-
 @pytest.mark.parametrize("host", ["serve", "mitmdump"])
 def test_clients_use_a_credential_and_can_read_a_denial(start, upstream, program, tmp_path, host, subtests):
     broker = start(policy_for(upstream.port), host=host)
-    environment = environment_for(broker)
+    environment = broker.client_environment()
     (tmp_path / "Get.java").write_text(JAVA)
     for name, (executable, *arguments) in CLIENTS.items():
         if (name, host) == ("java", "mitmdump"):
@@ -90,7 +80,7 @@ def test_clients_use_a_credential_and_can_read_a_denial(start, upstream, program
 @pytest.mark.parametrize("version", ["--http1.1", "--http2"])
 def test_curl_reads_the_denial_of_a_large_upload(start, upstream, program, tmp_path, version):
     (tmp_path / "large").write_bytes(bytes(30_000_000))
-    environment = environment_for(start(policy_for(upstream.port, limits={"request_bytes": "1MB"})))
+    environment = start(policy_for(upstream.port, limits={"request_bytes": "1MB"})).client_environment()
     command = [
         program("curl"),
         "-sS",

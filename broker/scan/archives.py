@@ -6,6 +6,7 @@ A signature also occurs by chance, so data that does not unpack is left to the p
 """
 
 import bz2
+import contextlib
 import lzma
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -50,9 +51,7 @@ class Format(NamedTuple):
 
 def _zip(flags: str, methods: str) -> Format:
     # Stored entries are in plain view, and those in bzip2, zstd or xz have signatures of their own.
-    signature = (
-        rf"(?s)PK\x03\x04[\x0a-\x3f].{flags}[\x00-\x1f][{methods}]\x00.{{16}}.[\x00-\x03]..[ -~\x80-\xff]"
-    )
+    signature = rf"(?s)PK\x03\x04[\x0a-\x3f][\x00\x03]{flags}[\x00\x08\x10\x18][{methods}]\x00.{{16}}.[\x00-\x03]..[ -~\x80-\xff]"
     return Format("zip", signature, LONGEST_SIGNATURE + 1, _ZipEntry)
 
 
@@ -83,12 +82,12 @@ class Unpacker:
         self.open: tuple[str, Member] | None = None
 
     def feed(
-        self, data: bytes, fresh: int, signatures: Sequence[tuple[int, Format]]
+        self, data: bytes, fresh: int, signatures: Sequence[tuple[int, Format]], last: bool
     ) -> Iterator[tuple[str, bytes | None]]:
         """`data[fresh:]` is new, and each of the `signatures`, by its start, ends there."""
         position = 0
         if self.open:
-            position = yield from self._follow(data, fresh)
+            position = yield from self._follow(data, fresh, last)
         for start, found in signatures:
             if start < position or (found.name == "zlib" and data.endswith(b"IDAT", 0, start)):
                 continue  # the pixels of a PNG are large, and are not text
@@ -98,27 +97,26 @@ class Unpacker:
                 yield found.name, None
             else:
                 self._spend(ATTEMPT_COST)
-                position = yield from self._follow(data, start)
+                position = yield from self._follow(data, start, last)
 
-    def _follow(self, data: bytes, start: int) -> Generator[tuple[str, bytes], None, int]:
+    def _follow(self, data: bytes, start: int, last: bool) -> Generator[tuple[str, bytes], None, int]:
         """Returns where to look for signatures again."""
         assert self.open
         name, member = self.open
-        produced = False
-        for offset in range(start, len(data), BITE):
-            bite = data[offset : offset + BITE]
-            try:
+        offset = start
+        with contextlib.suppress(DecodeError):
+            for offset in range(start, len(data), BITE):
+                bite = data[offset : offset + BITE]
                 for piece in member.feed(bite):
-                    produced |= bool(piece)
                     yield name, piece
-            except DecodeError:
-                self.open = None
-                self._spend(offset - start)
-                if produced:
+                if member.rest is not None:
+                    self.open = None
                     yield name, b"\0"
-                return start + 1
-            if member.rest is not None:
-                self.open = None
-                yield name, b"\0"
-                return offset + len(bite) - len(member.rest)
-        return len(data)
+                    return offset + len(bite) - len(member.rest)
+            if not last:
+                return len(data)
+        # It is broken, cut short or no archive at all, and may have swallowed the start of a real one.
+        self.open = None
+        self._spend(offset - start)
+        yield name, b"\0"
+        return start + 1

@@ -109,7 +109,7 @@ def _is_password(match: re.Match[bytes]) -> bool:
     return password != match["user"] and not _STAND_IN.fullmatch(password) and not _EXAMPLE.search(password)
 
 
-_AWS_SECRET = r"(?P<secret>(?:[A-Za-z0-9+]|\\?/){40})(?![A-Za-z0-9+/=_-])"
+_AWS_CHAR = r"(?:[A-Za-z0-9+]|\\?/)"
 _BREAK = r"(?:\s|\\{1,2}[rn])"
 _KEY_LINE = r"(?:[A-Za-z0-9+/=]|\\/)"
 _DATABASES = "postgres postgresql mysql mariadb mongodb redis rediss amqp amqps mssql sqlserver clickhouse"
@@ -124,16 +124,20 @@ def _detectors() -> Iterator[Detector]:
         lambda match: _is_random(match["body"][:48]),
     )
     # A key id is no secret (presigned URLs carry one), but it tells what the 40 characters after it are.
+    key_id = (("A[KS]IA[A-Z0-9]{16}", 20),)
+    names = (("(?i)secret[_ .-]access[_ .-]key", 17), ("(?i)secretaccesskey", 15), ("(?i)aws_secret_key", 14))
     yield Detector(
         "aws_secret_key",
-        (("A[KS]IA[A-Z0-9]{16}", 20),),
-        rf"(?s)A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9+/]).{{0,80}}?(?:[\s,:;=\"']|\\[nt]){_AWS_SECRET}(?!%2[BFbf]|%3[Dd])",
+        key_id + names,
+        r"(?:A[KS]IA[A-Z0-9]{16}[,:]|(?i:secret.?access.?key|aws_secret_key)[\\\"' \t:=>,]{1,24})"
+        rf"(?P<secret>{_AWS_CHAR}{{40,100}})",
         _is_aws_secret,
     )
-    yield Detector(
+    yield Detector(  # further off, they must be exactly 40, unlike a piece of a session token
         "aws_secret_key",
-        (("(?i)secret[_ .-]access[_ .-]key", 17), ("(?i)secretaccesskey", 15), ("(?i)aws_secret_key", 14)),
-        rf"(?i:secret.?access.?key|aws_secret_key)[\\\"' \t:=>,]{{1,24}}{_AWS_SECRET}",
+        key_id,
+        r"(?s)A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9+/]).{0,80}?(?:[\s,:;=\"']|\\[nt])"
+        rf"(?P<secret>{_AWS_CHAR}{{40}})(?![A-Za-z0-9+/=_-]|%2[BFbf]|%3[Dd])",
         _is_aws_secret,
     )
     yield Detector(

@@ -125,7 +125,7 @@ class _Layer:
         data = self._tail + block
         hits = self._gates.hits(data)
         if hits or self._unpacker:
-            yield from self._unpack(data, hits)
+            yield from self._unpack(data, hits, last)
         if len(self._trail) - self._archives < MAX_ENCODINGS:
             if hits or not last or self._regions:
                 yield from self._unescape(block, {index for index, _ in hits}, last)
@@ -157,7 +157,7 @@ class _Layer:
                 decoded = escaping.decode(b"\n".join(found.parts))
                 yield from self._child(escaping.name).feed(decoded + b"\n" if found.ends else decoded)
 
-    def _unpack(self, data: bytes, hits: list[tuple[int, int]]) -> Steps:
+    def _unpack(self, data: bytes, hits: list[tuple[int, int]], last: bool) -> Steps:
         search, fresh, first = self.search, len(self._tail), len(self._escapings)
         signatures = sorted(
             (end - FORMATS[index - first].length, index - first)
@@ -168,7 +168,7 @@ class _Layer:
             return
         unpacker = self._unpacker = self._unpacker or Unpacker(search.spend)
         for name, piece in unpacker.feed(
-            data, fresh, [(start, FORMATS[index]) for start, index in signatures]
+            data, fresh, [(start, FORMATS[index]) for start, index in signatures], last
         ):
             search.earn(len(piece or b""), True)
             if piece is not None and self._archives < MAX_ARCHIVES:

@@ -23,8 +23,8 @@ class Shape(NamedTuple):
 
 
 SHAPES = (
-    Shape("github_token", "ghp_ gho_ ghu_ ghr_", ALNUM, 36),
-    Shape("github_token", "ghs_", DOTTED, 36),
+    Shape("github_token", "ghp_ gho_ ghu_ ghs_ ghr_", ALNUM, 36),
+    Shape("github_token", "ghs_", DOTTED, 36, weak=True),
     Shape("github_token", "github_pat_", "A-Za-z0-9_", 60),
     Shape("gitlab_token", "glpat- gloas- gldt- glrt- glcbt- glptt- glagent-", DOTTED, 20),
     Shape("npm_token", "npm_", ALNUM, 36),

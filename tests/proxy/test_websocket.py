@@ -167,3 +167,15 @@ def test_an_addon_sees_each_message(start, server, tmp_path):
         with pytest.raises(ConnectionClosed, match="DLP_BLOCKED"):
             socket.recv(30)
     assert server.messages == ["SHOUT"]
+
+
+def test_text_is_redacted_and_encodings_are_seen_through(start, server):
+    broker = start(policy_for(allow=[{"host": f"api.test:{server.port}", "dlp": {"action": "redact"}}]))
+    for blocked in (TOKEN.encode(), TOKEN.encode().hex()):
+        with connect(broker, server) as socket, pytest.raises(ConnectionClosed, match="DLP_BLOCKED"):
+            for text in (f'{{"a": "{TOKEN}"}}', "next"):
+                socket.send(text)
+                socket.recv(30)
+            socket.send(blocked)
+            socket.recv(30)
+    assert server.messages == ['{"a": "REDACTED-github_token"}', "next"] * 2

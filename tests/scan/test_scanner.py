@@ -85,6 +85,7 @@ ORDINARY = [
     "glpat-put-the-real-token-here",
     "pk_live_" + noise(random.Random(2), 24),
     "hf_downloadTheModelFromTheHubAndCacheItLocally",
+    "scipy/_highs_options.cpython-311-x86_64-linux-gnu.so",
     "task-proj-" + noise(random.Random(2), 30),
     "aws_secret_access_key = wJalrXUtnFEMI/K7MDENG/bPxRfiCY" + "EXAMPLE" + "KEY",
     "postgres://user:password@localhost/db",

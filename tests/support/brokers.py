@@ -1,5 +1,6 @@
 """Broker processes, on either host."""
 
+import functools
 import json
 import os
 import re
@@ -30,7 +31,9 @@ def eventually(check, seconds=30):
 
 def clean_environment(**extra):
     inherited = {
-        k: v for k, v in os.environ.items() if not re.search(r"(?i)proxy|cert|_ca_|cainfo|ssl|EGRESS", k)
+        k: v
+        for k, v in os.environ.items()
+        if not re.search(r"(?i)proxy|cert|_ca_|cainfo|ssl|EGRESS|^(pip|npm|aws|git)_", k)
     }
     return inherited | extra
 
@@ -104,6 +107,24 @@ class Broker:
     @property
     def log(self):
         return (self.directory / "log").read_text()
+
+    @functools.cached_property
+    def _client_variables(self):
+        options = [
+            "--policy",
+            self.policy_file,
+            "--proxy-url",
+            self.url,
+            "--ca-path",
+            self.ca,
+            "--format",
+            "json",
+        ]
+        return json.loads(subprocess.check_output([BIN / "egress-broker", "env", *options]))
+
+    def client_environment(self, **extra):
+        """What `egress-broker env` prints, with none of this machine's own proxy or package settings."""
+        return clean_environment(**self._client_variables, **extra)
 
     def records(self):
         return [json.loads(line) for line in self.audit_file.read_text().split("\n")[:-1]]

@@ -1,0 +1,188 @@
+"""git, pip, npm and boto3 do their ordinary work through the broker, against local servers."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from tests.support.brokers import policy_for
+from tests.support.tokens import KEY, TOKEN
+from tests.support.upstream import Reply
+
+README = f"Set the token, such as {TOKEN}"
+
+
+def run(command, broker, directory, **environment):
+    environment = broker.client_environment(HOME=str(directory), **environment)
+    return subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
+
+
+def git_server(git, root):
+    def reply(seen):
+        if seen.headers.get("authorization") != "Basic " + base64.b64encode(f"me:{KEY}".encode()).decode():
+            return Reply(b"", {"WWW-Authenticate": 'Basic realm="git"'}, 401)
+        path, _, query = seen.target.partition("?")
+        cgi = {
+            "GIT_PROJECT_ROOT": str(root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "me",
+            "REQUEST_METHOD": seen.method,
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "CONTENT_TYPE": seen.headers.get("content-type", ""),
+            "HTTP_CONTENT_ENCODING": seen.headers.get("content-encoding", ""),
+            "PATH": os.environ["PATH"],
+        }
+        head, _, body = subprocess.check_output(
+            [git, "http-backend"], env=cgi, input=bytes(seen.body)
+        ).partition(b"\r\n\r\n")
+        return Reply([body], [line.split(b": ", 1) for line in head.split(b"\r\n")])
+
+    return reply
+
+
+def test_git_clones_and_pushes(start, upstream, tmp_path, program):
+    broker = start(policy_for(upstream.port))
+    upstream.reply = git_server(program("git"), tmp_path)
+
+    def git(*arguments, succeeds=True):
+        result = run(
+            [program("git"), "-c", "user.name=n", "-c", "user.email=n@test", *arguments], broker, tmp_path
+        )
+        assert (result.returncode == 0) == succeeds, result.stderr
+        return result.stdout
+
+    def commit(name, content):
+        (tmp_path / "work" / name).write_bytes(content)
+        git("-C", "work", "add", name)
+        git("-C", "work", "commit", "-m", name)
+
+    url = f"https://me:scrydon_secret_key@api.test:{upstream.port}/repo.git"
+    git("init", "--bare", "repo.git")
+    git("clone", url, "work")
+    large = random.Random(1).randbytes(3_000_000)  # over git's buffer, so it is sent in chunks
+    commit("large", large)
+    for number in range(30):  # enough branches that git gzips its request for them
+        commit("count", b"%d" % number)
+        git("-C", "work", "branch", f"b{number}")
+    git("-C", "work", "push", "--all")
+    git("clone", url, "copy")
+    assert (tmp_path / "copy/large").read_bytes() == large
+    assert "gzip" in [seen.headers.get("content-encoding") for seen in upstream.seen]
+
+    before = git("-C", "repo.git", "rev-parse", "HEAD")
+    commit(".env", f"{'# a comment' * 20}\nGITHUB_TOKEN={TOKEN}\n".encode())
+    git("-C", "work", "push", succeeds=False)
+    assert broker.records()[-1]["planeReason"] == "found github_token in the request body (git pack)"
+    assert git("-C", "repo.git", "rev-parse", "HEAD") == before
+
+
+@pytest.fixture
+def index(start, upstream):
+    """A broker for a package index whose pages quote a sample key."""
+    rule = {"host": f"api.test:{upstream.port}", "methods": ["GET"], "responses": {"action": "report"}}
+    return start(policy_for(allow=[rule]))
+
+
+def test_pip_installs(index, upstream, tmp_path):
+    wheel, name = io.BytesIO(), "demo-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("demo.py", "answer = 42")
+        archive.writestr("demo-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n")
+        archive.writestr(
+            "demo-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr("demo-1.0.dist-info/RECORD", "")
+    page = (
+        f'<p>{README}</p><a href="/{name}#sha256={hashlib.sha256(wheel.getvalue()).hexdigest()}">{name}</a>'
+    )
+    upstream.reply = lambda seen: (
+        Reply(wheel.getvalue())
+        if name in seen.target
+        else Reply(page.encode(), {"Content-Type": "text/html"})
+    )
+    url = f"https://me:scrydon_secret_key@api.test:{upstream.port}/simple"
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--disable-pip-version-check",
+        "-i",
+        url,
+        "-t",
+        "site",
+        "demo",
+    ]
+    result = run(command, index, tmp_path, PIP_CONFIG_FILE=os.devnull)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "site/demo.py").read_text() == "answer = 42"
+    assert base64.b64decode(upstream.seen[0].headers["authorization"][6:]).decode() == f"me:{KEY}"
+    assert index.records()[0]["wouldDeny"] == "TOOL_VENDOR_RESPONSE_SECRET_BLOCKED"
+
+
+def test_npm_installs_a_scoped_package(index, upstream, tmp_path, program):
+    manifest, file, registry = (
+        {"name": "@scope/name", "version": "1.0.0"},
+        io.BytesIO(),
+        f"//api.test:{upstream.port}/",
+    )
+    with tarfile.open(fileobj=file, mode="w:gz") as archive:
+        member = tarfile.TarInfo("package/package.json")
+        member.size = len(json.dumps(manifest))
+        archive.addfile(member, io.BytesIO(json.dumps(manifest).encode()))
+    integrity = "sha512-" + base64.b64encode(hashlib.sha512(file.getvalue()).digest()).decode()
+    version = manifest | {"dist": {"tarball": f"https:{registry}name.tgz", "integrity": integrity}}
+    page = {
+        "name": "@scope/name",
+        "readme": README,
+        "dist-tags": {"latest": "1.0.0"},
+        "versions": {"1.0.0": version},
+    }
+    upstream.reply = lambda seen: Reply(
+        file.getvalue() if ".tgz" in seen.target else json.dumps(page).encode()
+    )
+    (tmp_path / "package.json").write_text("{}")
+    (tmp_path / ".npmrc").write_text(
+        f"registry=https:{registry}\n{registry}:_authToken=${{KEY}}\nupdate-notifier=false"
+    )
+    result = run([program("npm"), "install", "--no-audit", "--no-fund", "@scope/name"], index, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "node_modules/@scope/name/package.json").read_text()) == manifest
+    assert (upstream.seen[0].target, upstream.seen[0].headers["authorization"]) == (
+        "/@scope%2fname",
+        f"Bearer {KEY}",
+    )
+
+
+BOTO3 = """
+import random, sys, boto3, botocore, requests
+s3 = boto3.client("s3", endpoint_url=sys.argv[1], region_name="us-east-1")
+s3.put_object(Bucket="b", Key="noise", Body=random.Random(1).randbytes(3_000_000))
+print(requests.get(s3.generate_presigned_url("get_object", {"Bucket": "b", "Key": "noise"})).status_code)
+try:  # the token straddles two of the upload's chunks
+    s3.put_object(Bucket="b", Key="leak", Body=b" " * (2**20 - 9) + sys.argv[2].encode())
+except botocore.exceptions.ClientError as error:
+    print(error.response["ResponseMetadata"]["HTTPHeaders"]["x-egress-error"])
+"""
+
+
+def test_boto3_uploads_and_presigns(start, upstream, tmp_path):
+    upstream.reply = Reply(b"")
+    keys = {"AWS_ACCESS_KEY_ID": "AKIA" + KEY[4:20].upper(), "AWS_SECRET_ACCESS_KEY": "made-up"}
+    command = [sys.executable, "-c", BOTO3, f"https://api.test:{upstream.port}", TOKEN]
+    result = run(
+        command, start(policy_for(upstream.port)), tmp_path, AWS_EC2_METADATA_DISABLED="true", **keys
+    )
+    assert result.stdout.split() == ["200", "TOOL_VENDOR_DLP_BLOCKED"], result.stderr
+    upload, download = upstream.seen
+    assert (upload.headers["content-encoding"], upload.size > 3_000_000) == ("aws-chunked", True)
+    assert keys["AWS_ACCESS_KEY_ID"] in download.target
