@@ -11,6 +11,7 @@ from broker.scan import engine
 from broker.scan.findings import Finding, ScanError, fingerprint
 
 MAX_SOURCE = 2000
+_LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its match
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 
 # Syntax that Hyperscan accepts but reads differently from `regex`.
@@ -20,7 +21,8 @@ _READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[x
 class Pattern:
     """If the expression has a group called `secret`, that is the finding and the rest is context.
 
-    Hyperscan runs `gate` first, so that the expression runs only where it might match.
+    Hyperscan runs `gate` first, so that the expression runs only where it might match. With `reach`,
+    that is within so many bytes of where the gate matched; without, it is all of the data.
     """
 
     def __init__(
@@ -31,29 +33,41 @@ class Pattern:
         valid: Callable[[str], bool] | None = None,
         *,
         guessable: bool = True,
+        reach: int = 0,
     ) -> None:
         self.name = name
         self.expression = regex.compile(expression.encode())
         self._group = "secret" if "secret" in self.expression.groupindex else 0
         self._valid = valid
         self._guessable = guessable
+        self._reach = reach
         self._gate = None
         if gate:
             with contextlib.suppress(ValueError):  # beyond Hyperscan, so it goes without
-                self._gate = engine.Triggers([(gate, engine.ONCE | engine.APPROXIMATE)], 1)
+                self._gate = engine.Triggers([(gate, engine.APPROXIMATE | engine.ONCE * (not reach))], 2**20)
 
     def find(self, data: bytes) -> Iterator[Finding]:
-        if self._gate and not self._gate.hits(data):
-            return
         try:
-            for match in self.expression.finditer(data, timeout=TIMEOUT):
-                group = self._group if match[self._group] is not None else 0
-                value = match[group]
-                if value and (self._valid is None or self._valid(value.decode())):
-                    mark = None if self._guessable else fingerprint(self.name, value)
-                    yield Finding(self.name, *match.span(group), mark)
+            for start, end in self._stretches(data):
+                for match in self.expression.finditer(data, start, end, timeout=TIMEOUT):
+                    group = self._group if match[self._group] is not None else 0
+                    value, cut_off = match[group], end < len(data) and match.end() > end - _LOOKAHEAD
+                    if value and not cut_off and (self._valid is None or self._valid(value.decode())):
+                        mark = None if self._guessable else fingerprint(self.name, value)
+                        yield Finding(self.name, *match.span(group), mark)
         except TimeoutError:
             raise ScanError(f"the pattern {self.name!r} ran out of time") from None
+
+    def _stretches(self, data: bytes) -> list[list[int]]:
+        hits = self._gate.hits(data) if self._gate else None
+        if hits is None or (hits and not self._reach):
+            return [[0, len(data)]]
+        stretches: list[list[int]] = []
+        for _, end in hits:
+            if not stretches or end - self._reach > stretches[-1][1]:
+                stretches.append([max(0, end - self._reach), 0])
+            stretches[-1][1] = end + self._reach + _LOOKAHEAD
+        return stretches
 
 
 def author_pattern(name: str, source: str) -> Pattern:

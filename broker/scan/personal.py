@@ -16,6 +16,7 @@ from broker.scan.patterns import Pattern
 
 # Not within a longer word, number, decimal fraction or dashed id; an escaped line break is a space.
 _BEFORE = r"(?:(?<![0-9A-Za-z_+%])(?!(?<=\\)[nrtu])(?<![0-9][.,])(?<![0-9A-Fa-f]{2}-)|(?<=\\[nrt]))"
+_GATE_BEFORE = r"(?:^|[^0-9A-Za-z.]|\\[nrt]|(?:^|\D)\.)"  # the same, more loosely
 _AFTER = r"(?![0-9A-Za-z_]|[.,-][0-9]|-[0-9A-Fa-f]{4})"
 
 _ISSUERS = re.compile(
@@ -32,10 +33,6 @@ def _stdnum(module: str) -> Callable[[str], bool]:
 def _is_card(text: str) -> bool:
     digits = text.replace(" ", "").replace("-", "")
     return bool(_ISSUERS.fullmatch(digits)) and _stdnum("luhn")(digits)
-
-
-def _is_iban(text: str) -> bool:
-    return _stdnum("iban")(text)
 
 
 def _is_email(text: str) -> bool:
@@ -79,6 +76,7 @@ class _Kind(NamedTuple):
     bare: str = ""
     names: str = ""
     gate: str = ""  # what Hyperscan looks for first, if not the expressions themselves
+    reach: int = 64
 
 
 _NATIONAL_IDS = {
@@ -115,18 +113,21 @@ _PERSONAL = {
         _is_card,
         r"[2-6]\d{3}(?:\d{10,15}|(?: \d{4}){3}|(?:-\d{4}){3}| \d{6} \d{4,5}|-\d{6}-\d{4,5})",
     ),
-    "iban": _Kind(_is_iban, _iban_expression, gate=r"[A-Z]{2}\d\d ?[A-Z0-9]{4} ?[A-Z0-9]{4}"),
+    "iban": _Kind(_stdnum("iban"), _iban_expression, gate=_GATE_BEFORE + r"[A-Z]{2}\d\d(?: ?[A-Z0-9]){8}"),
     "email": _Kind(
         _is_email,
         r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}+@(?:[A-Za-z0-9-]{1,63}+\.){1,8}[A-Za-z]{2,24}",
         gate=r"[A-Za-z0-9_+-]@[A-Za-z0-9-]+\.[A-Za-z0-9]",
+        reach=600,
     ),
     "phone": _Kind(
         _is_phone, r"\+[1-9](?:[ .-]?\(?\d\)?){7,14}|(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])\d{3}[.-]\d{4}"
     ),
     **_NATIONAL_IDS,
 }
-_JWT = _Kind(_is_jwt, r"eyJ[\w-]{10,4000}+\.[\w-]{2,16000}+\.[\w-]{16,2000}+", gate=r"eyJ[\w-]{10}")
+_JWT = _Kind(
+    _is_jwt, r"eyJ[\w-]{10,4000}+\.[\w-]{2,16000}+\.[\w-]{16,2000}+", gate=r"eyJ[\w-]{10,}\.", reach=0
+)
 _KINDS = {"jwt": _JWT, **_PERSONAL}
 
 OPT_IN_GROUPS = {name: frozenset({name}) for name in _KINDS}
@@ -139,9 +140,15 @@ def opt_in(name: str) -> Pattern | None:
     if kind is None:
         return None
     shaped = kind.shaped() if callable(kind.shaped) else kind.shaped
-    label = rf"(?i:(?<![a-z])(?:{kind.names})(?:.?(?:number|num|no|nr|id))?)[\\\"' \t:=#._-]{{1,12}}"
-    forms = ([_BEFORE + f"(?P<secret>{shaped})"] if shaped else []) + (
-        [f"{label}(?P<secret>{kind.bare})"] if kind.bare else []
+    labelled = rf"(?i:(?:{kind.names})(?:.?(?:number|num|no|nr|id))?)[\\\"' \t:=#._-]{{1,12}}"
+    forms, gates = [], []
+    if shaped:
+        forms.append(f"{_BEFORE}(?P<secret>{shaped})")
+        gates.append(kind.gate or f"{_GATE_BEFORE}(?:{shaped})(?:[^0-9A-Za-z]|$)")
+    if kind.bare:
+        forms.append(f"(?:(?<![A-Za-z])|(?<=\\\\[nrt])){labelled}(?P<secret>{kind.bare})")
+        gates.append(rf"{labelled}\d\d")
+    expression = f"(?:{'|'.join(forms)}){_AFTER}"
+    return Pattern(
+        name, expression, "|".join(gates), kind.valid, guessable=kind is not _JWT, reach=kind.reach
     )
-    gate = kind.gate or "|".join(filter(None, (shaped, kind.names and f"(?i:{kind.names})")))
-    return Pattern(name, f"(?:{'|'.join(forms)}){_AFTER}", gate, kind.valid, guessable=kind is not _JWT)

@@ -24,8 +24,8 @@ def mask_of(**classes: str) -> bytes:
 class Shape(Protocol):
     table: bytes
 
-    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
-        """The next region's start and end."""
+    def find(self, data: bytes, mask: bytes, position: int) -> Iterator[tuple[int, int]]:
+        """The start and end of each region from `position` on."""
 
     def extend(self, data: bytes, mask: bytes, position: int) -> int:
         """The end of a region that is under way at `position`."""
@@ -35,9 +35,15 @@ class Shape(Protocol):
 
 
 class Run:
-    """Begins where the mask has `needle`, and goes on for as long as `expression` matches."""
+    """Begins where the mask has `needle`, and goes on for as long as `expression` matches.
 
-    def __init__(self, table: bytes, needle: bytes, expression: re.Pattern[bytes]) -> None:
+    With `goes_on`, the expression is needed only where one of those bytes follows the mask's own run.
+    """
+
+    def __init__(
+        self, table: bytes, needle: bytes, expression: re.Pattern[bytes], goes_on: bytes | None = None
+    ) -> None:
+        self._goes_on = goes_on
         self.table = table
         self._needle = needle
         self._match = expression.match
@@ -45,9 +51,13 @@ class Run:
     def occurs_in(self, data: bytes) -> bool:
         return self._needle in data.translate(self.table)
 
-    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
-        start = mask.find(self._needle, position)
-        return None if start < 0 else (start, self.extend(data, mask, start))
+    def find(self, data: bytes, mask: bytes, position: int) -> Iterator[tuple[int, int]]:
+        needle, search, goes_on = self._needle, mask.find, self._goes_on
+        while (start := search(needle, position)) >= 0:
+            position = search(b" ", start)
+            if position < 0 or goes_on is None or data[position] in goes_on:
+                position = self.extend(data, mask, start)
+            yield start, position
 
     def extend(self, data: bytes, mask: bytes, position: int) -> int:
         match = self._match(data, position)
@@ -67,12 +77,11 @@ class Words:
         self._marker = marker
         self._context = context
 
-    def find(self, data: bytes, mask: bytes, position: int) -> tuple[int, int] | None:
-        hit = self._search(data, position)
-        if not hit:
-            return None
-        start = mask.rfind(b" ", position, max(position, hit.start() - self._context)) + 1
-        return max(position, start), self.extend(data, mask, hit.start())
+    def find(self, data: bytes, mask: bytes, position: int) -> Iterator[tuple[int, int]]:
+        while hit := self._search(data, position):
+            start = max(position, mask.rfind(b" ", position, max(position, hit.start() - self._context)) + 1)
+            position = self.extend(data, mask, hit.start())
+            yield start, position
 
     def extend(self, data: bytes, mask: bytes, position: int) -> int:
         while (end := mask.find(b" ", position + self._context)) >= 0:
@@ -127,17 +136,16 @@ class Regions:
             if self.open:
                 position = limit = shape.cut(data, limit)
             yield Found([data[start:position]], True, not self.open)
-        while not self.open and (region := shape.find(data, mask, position)):
-            start, end = region
+        for start, end in () if self.open else shape.find(data, mask, position):
             if end <= limit:
                 whole.append(data[start:end])
-                position = end
-            elif start > limit - 512:
+                continue
+            if start > limit - 512:
                 limit = min(limit, start)
-                break
             else:
-                self.open, position = True, shape.cut(data, limit)
-                opened, limit = data[start:position], position
+                self.open, limit = True, shape.cut(data, limit)
+                opened = data[start:limit]
+            break
         if whole:
             yield Found(whole)
         if opened:

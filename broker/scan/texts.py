@@ -56,7 +56,7 @@ def run_of(alphabet: Alphabet, shortest: int) -> Run:
     one = f"[{alphabet.members}]"
     expression = rf"{one}*+(?:(?<={one}{{32}})(?:\r?\n|(?:\\{{1,2}}r)?\\{{1,2}}n) {{0,64}}+{one}++)*+"
     needle = b"a" * -(-shortest * 8 // alphabet.bits)
-    return Run(mask_of(a=alphabet.members), needle, re.compile(expression.encode()))
+    return Run(mask_of(a=alphabet.members), needle, re.compile(expression.encode()), b"\r\n\\")
 
 
 def unwrap(text: bytes) -> bytes:
