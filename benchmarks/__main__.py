@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks import rig
 
-GOAL = 0.5  # of mitmdump's CPU, on every workload but the upload
+GOAL = 0.5  # of mitmdump's CPU, on the first four workloads
 
 
 class Workload(NamedTuple):
@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     clients: int = 8
     keep_alive: bool = True
     upload: bool = False
+    http2: bool = False
 
 
 WORKLOADS = [
@@ -30,6 +31,7 @@ WORKLOADS = [
     Workload("10 MiB download", 10 * 2**20, 40, clients=2),
     Workload("New TLS connection", 2**10, 400, keep_alive=False),
     Workload("1 MiB upload", 2**20, 100, clients=2, upload=True),
+    Workload("1 KiB, HTTP/2", 2**10, 1000, http2=True),
 ]
 
 
@@ -37,6 +39,7 @@ def measure(proxy: rig.Proxy, load: Workload, directory: Path, port: int) -> flo
     """Seconds of the proxy's CPU per request. Stops unless every response is right."""
     command = rig.pinned(rig.OTHER_CORE, rig.program("hey"), "-n", load.requests, "-c", load.clients)
     command += ["-x", f"http://127.0.0.1:{proxy.port}", "-H", f"Authorization: Bearer {proxy.token}"]
+    command += ["-h2"] if load.http2 else []
     command += [] if load.keep_alive else ["-disable-keepalive"]
     command += ["-m", "POST", "-T", "application/json", "-D", str(load.size)] if load.upload else []
     # hey would send the port as part of its SNI, which is not a host name.
@@ -72,7 +75,7 @@ def main() -> int:
                     [measure(p, load, directory, port) for p in (ours, theirs)] for _ in range(rounds + 1)
                 ]
                 mine, other = map(statistics.median, zip(*runs[1:], strict=True))
-                worst = worst if load.upload else max(worst, mine / other)
+                worst = worst if load.upload or load.http2 else max(worst, mine / other)
                 print(
                     f"| {load.name} | {mine * 1e6:,.0f} µs | {other * 1e6:,.0f} µs | {mine / other:.2f} |",
                     flush=True,

@@ -31,7 +31,7 @@ http {{
   client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
   uwsgi_temp_path temp; scgi_temp_path temp;
   server {{
-    listen 127.0.0.1:{port} ssl; ssl_certificate tls.pem; ssl_certificate_key tls.pem;
+    listen 127.0.0.1:{port} ssl http2; ssl_certificate tls.pem; ssl_certificate_key tls.pem;
     ssl_protocols TLSv1.2 TLSv1.3; root .;
     # A response counts only if the request had the real secret.
     if ($http_authorization != "Bearer {secret}") {{ return 401; }}

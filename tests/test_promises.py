@@ -17,10 +17,12 @@ from broker.proxy.access import Access
 from broker.proxy.authority import Authority
 from broker.proxy.dialer import Dialer
 from broker.proxy.gateway import Gateway
+from broker.proxy.http1_client import Http1Client
+from broker.proxy.http1_server import Http1Server
 from broker.proxy.own_ports import OwnPorts
 from broker.proxy.resolver import Resolver
 from broker.proxy.server import Server
-from tests.support.client import fetch
+from tests.support.client import client, fetch
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import CA, Reply
 
@@ -161,6 +163,18 @@ def test_failure_denies__an_exception_in_any_hook(local, upstream, monkeypatch, 
     broker = local()
     assert fetch(broker, API).code == "EXECUTION_FAILED"
     assert len(upstream.seen) == hook.startswith("response")
+    assert fetch(broker, API).body == b"ok"
+
+
+@pytest.mark.parametrize(
+    ("codec", "method"), [(Http1Server, "_begin"), (Http1Client, "_head"), (Http1Client, "request")]
+)
+def test_failure_denies__an_exception_in_a_codec_leaves_nobody_waiting(local, monkeypatch, codec, method):
+    broker = local()
+    with client(broker, API) as session, monkeypatch.context() as patch:
+        patch.setattr(codec, method, lambda *_: 1 / 0)
+        answer = session.request()
+    assert answer.code or (answer.over and not answer.status)
     assert fetch(broker, API).body == b"ok"
 
 

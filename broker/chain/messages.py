@@ -6,9 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from mitmproxy import http
 
+from broker.scan.codings import decoder_for
+
 type Fields = Sequence[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
+READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
 SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
 
 _TOKEN_BYTES = b"!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
@@ -38,6 +41,21 @@ class _Strict(http.Message):
     @raw_content.setter
     def raw_content(self, content: bytes | None) -> None:
         self.data.content = content
+
+    def get_content(self, strict: bool = True) -> bytes | None:
+        """mitmproxy's own stops after the first gzip member, and inflates without limit."""
+        raw = self.raw_content or b""
+        decoder = (
+            decoder_for(by_name(self.data.headers.fields).get(b"content-encoding", b"")) if raw else None
+        )
+        if decoder is None:
+            return raw
+        content = bytearray()
+        for piece in decoder.feed(raw):
+            content += piece
+            if len(content) > READABLE_BYTES:
+                raise BodyUnavailable("this body unpacks to too much to read whole; use an inspector")
+        return bytes(content)
 
 
 class Request(_Strict, http.Request):

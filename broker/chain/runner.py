@@ -16,7 +16,7 @@ from mitmproxy.websocket import WebSocketMessage
 
 from broker.chain.custom import CustomAddon, Hook
 from broker.chain.inspection import Inspection, Post, Work
-from broker.chain.messages import by_name
+from broker.chain.messages import READABLE_BYTES, by_name
 from broker.chain.record import audit_record
 from broker.chain.review import Review, Tunnel
 from broker.chain.snapshot import PolicyStore
@@ -30,7 +30,6 @@ from broker.policy.hosts import join_authority
 from broker.scan.findings import ScanError, UnpacksTooFar
 
 RESOLVE = object()  # the place in a chain at which the host looks up the name
-READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
 _NO_AUDIT = "the audit log cannot be written"
 
 type Hooks = list[tuple[str, Hook]]

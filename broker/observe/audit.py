@@ -3,13 +3,14 @@
 import logging
 import os
 import select
+import stat
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 MAX_BACKLOG = 16 * 2**20
-_STALL_SECONDS = 5
+_STALL_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,9 @@ class AuditLog:
         os.write(self._descriptor, b"")  # fails at start if this can never be written
 
     def _open(self) -> int:
-        if self._file is None:
-            return 1
-        return os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if self._file else 1
+        self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        return descriptor
 
     def reopen(self) -> None:
         """Follows the name to a new file, after rotation."""
@@ -73,9 +74,11 @@ class AuditLog:
         return True
 
     def _write(self) -> int:
-        try:
+        if self._is_file:
             return os.write(self._descriptor, self._backlog)
-        except BlockingIOError:  # a parent process may have left the pipe non-blocking
-            if self._failing or not select.select([], [self._descriptor], [], _STALL_SECONDS)[1]:
-                raise
-            return 0
+        # A pipe that nobody reads must deny requests, not hang them.
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLOUT)
+        if not poll.poll(0 if self._failing else _STALL_SECONDS * 1000):
+            raise TimeoutError("nothing is reading it")
+        return os.write(self._descriptor, self._backlog[: select.PIPE_BUF])

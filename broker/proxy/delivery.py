@@ -12,9 +12,8 @@ from mitmproxy import http
 
 from broker.chain import messages
 from broker.chain.inspection import Work
-from broker.chain.messages import MAX_HEAD_BYTES, Fields
+from broker.chain.messages import MAX_HEAD_BYTES, READABLE_BYTES, Fields
 from broker.chain.refusal import Refusal
-from broker.chain.runner import READABLE_BYTES
 from broker.chain.spool import PIECE, Spool
 from broker.codes import Code, Denial
 from broker.proxy.lane import Lane, step

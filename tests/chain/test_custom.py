@@ -1,5 +1,7 @@
 """Users' own addons run inside the chain, and fail closed."""
 
+import gzip
+
 import pytest
 
 from tests.support.brokers import policy_for
@@ -76,8 +78,10 @@ def do(request, start, upstream, tmp_path):
     policy = policy_for(allow=[f"{name}:{upstream.port}" for name in ("api.test", "other.test")])
     broker = start(policy, "--addon", tmp_path / "addon.py", host=request.param)
 
-    def do(action, body=b"hello!"):
-        return fetch(broker, f"api.test:{upstream.port}", "POST", "/", BEARER | {"X-Do": action}, body)
+    def do(action, body=b"hello!", **headers):
+        return fetch(
+            broker, f"api.test:{upstream.port}", "POST", "/", BEARER | {"X-Do": action} | headers, body
+        )
 
     do.broker = broker
     return do
@@ -107,6 +111,15 @@ def test_changes_take_effect(do, upstream):
     answer = do("responseheaders:response.headers['a'] = 'b'; response.headers['content-length'] = '1'")
     assert (answer.headers["a"], answer.body) == ("b", b"ok")
     assert do("responseheaders:flow.response = http.Response.make(201, 'mine')").body == b"mine"
+
+
+def test_content_is_decoded_whole_and_within_a_bound(do):
+    answer, coded = (
+        "request:flow.response = http.Response.make(200, request.content)",
+        {"Content-Encoding": "gzip"},
+    )
+    assert do(answer, gzip.compress(b"one ") + gzip.compress(b"two"), **coded).body == b"one two"
+    assert do(answer, gzip.compress(bytes(9 * 2**20)), **coded).code == FAILED
 
 
 def test_an_addon_can_answer_by_itself(do, upstream):

@@ -128,7 +128,7 @@ def test_sighup_follows_a_rotated_log(start, api):
     assert len(broker.records()) == len((broker.directory / "old").read_text().splitlines()) == 1
 
 
-def test_records_go_to_stdout_by_default(tmp_path):
+def test_records_go_to_stdout_by_default_and_a_full_pipe_denies(tmp_path):
     (tmp_path / "policy.yaml").write_text("version: 1")
     command = [
         BIN / "egress-broker",
@@ -145,6 +145,8 @@ def test_records_go_to_stdout_by_default(tmp_path):
             process.address = str(tmp_path / "s")
             eventually((tmp_path / "s").exists)
             eventually(lambda: fetch(process, "denied.localhost", plain=True))
+            codes = [fetch(process, "denied.localhost", plain=True).code for _ in range(400)]
+            assert (codes[0], codes[-1]) == ("EGRESS_DENIED", "EGRESS_UNAVAILABLE")
         finally:
             process.terminate()
-        assert json.loads(process.stdout.read())["code"] == "TOOL_VENDOR_EGRESS_DENIED"
+        assert json.loads(process.stdout.readline())["code"] == "TOOL_VENDOR_EGRESS_DENIED"
