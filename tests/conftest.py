@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.brokers import Broker
+from tests.support.brokers import Broker, policy_for
 from tests.support.upstream import Upstream
 
 
@@ -34,6 +34,16 @@ def serve_upstream():
 @pytest.fixture
 def upstream(serve_upstream):
     return serve_upstream()
+
+
+@pytest.fixture
+def api(upstream):
+    return f"api.test:{upstream.port}"
+
+
+@pytest.fixture
+def broker(start, upstream):
+    return start(policy_for(upstream.port))
 
 
 @pytest.fixture

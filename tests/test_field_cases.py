@@ -19,11 +19,6 @@ JSON = {"Content-Type": "application/json"}
 
 
 @pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
-@pytest.fixture
 def broker(start, upstream):
     upstream.reply = lambda seen: Reply(bytes(seen.body))
     return start(policy_for(upstream.port))

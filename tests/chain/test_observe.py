@@ -13,11 +13,6 @@ from tests.support.client import fetch
 from tests.support.tokens import KEY, TOKEN
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
 def test_records(start, upstream, api):
     broker = start(policy_for(allow=[{"id": "api", "host": api}]), "--execution-id", "run-1")
     fetch(broker, api, "POST", "/a/b?private=1", {"Authorization": "Bearer scrydon_secret_key"}, b"12345")

@@ -14,11 +14,6 @@ BEARER = {"Authorization": "Bearer scrydon_secret_key"}
 hosts = pytest.mark.parametrize("host", ["serve", "mitmdump"])
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
 def reload(broker, policy=None, result="ok"):
     name = f'policy_reloads_total{{result="{result}"}}'
     before = broker.metric(name)

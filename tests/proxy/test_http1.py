@@ -57,16 +57,6 @@ BAD = BAD_ON_BOTH_HOSTS | {
 }
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
-@pytest.fixture
-def broker(start, upstream):
-    return start(policy_for(upstream.port))
-
-
 @pytest.mark.parametrize(("host", "cases"), [("serve", BAD), ("mitmdump", BAD_ON_BOTH_HOSTS)])
 def test_bad_input_gets_its_code_and_the_next_request_works(start, upstream, api, host, cases):
     broker = start(policy_for(upstream.port), host=host)

@@ -24,16 +24,6 @@ def upstream(serve_upstream):
     return serve_upstream(protocols=BOTH)
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
-@pytest.fixture
-def broker(start, upstream):
-    return start(policy_for(upstream.port))
-
-
 @pytest.mark.parametrize("http2", [False, True], ids=["from h1", "from h2"])
 @pytest.mark.parametrize("protocol", BOTH)
 def test_any_pairing(start, serve_upstream, http2, protocol):

@@ -24,11 +24,6 @@ from tests.support.upstream import Reply
 TOKEN = {"EGRESS_BROKER_TOKEN": "open: sesame"}
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
 def refuses_to_start(broker, *words):
     assert broker.process.wait(30) == 2
     assert all(word in broker.log for word in words), broker.log

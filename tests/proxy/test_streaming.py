@@ -30,16 +30,6 @@ def upstream(serve_upstream):
     return serve_upstream(protocols=("h2", "http/1.1"))
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
-@pytest.fixture
-def broker(start, upstream):
-    return start(policy_for(upstream.port))
-
-
 def flushing(encoding):
     """A function that compresses one piece of a stream, and one that decompresses a prefix."""
     if encoding == "gzip":

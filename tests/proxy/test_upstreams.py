@@ -19,11 +19,6 @@ BEARER = {"Authorization": "Bearer scrydon_secret_key"}
 hosts = pytest.mark.parametrize("host", ["serve", "mitmdump"])
 
 
-@pytest.fixture
-def api(upstream):
-    return f"api.test:{upstream.port}"
-
-
 def outcome(answer):
     return answer.code, answer.json()["metadata"]["retryable"], answer.headers["x-egress-sent"]
 
