@@ -13,6 +13,7 @@ from addons.response_secrets import ResponseSecrets
 from addons.sizes import RequestSize, ResponseSize
 from addons.substitute import Substitute
 from addons.well_formed import WellFormed
+from addons.whole_pushes import WholePushes
 from broker.chain.custom import CustomAddon
 from broker.chain.runner import RESOLVE
 
@@ -34,4 +35,5 @@ def chain(custom: Sequence[CustomAddon], budget: Budget, is_own: Callable[[str, 
         ResponseSecrets(),
         Redirects(),
         ResponseSize(),
+        WholePushes(),
     ]

@@ -1,7 +1,6 @@
 """Outbound data loss prevention: nothing that a detector matches may leave, however it is encoded."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from mitmproxy import http
 
@@ -12,12 +11,13 @@ from broker.credentials import placeholders
 from broker.scan.findings import Finding
 from broker.scan.redaction import Redactor
 from broker.scan.search import Search
-from broker.scan.small import search_small
+from broker.scan.small import SmallSearch
 from broker.scan.stream import StreamScanner
 
 MAX_REDACTIONS = 10_000
 # Formats with length prefixes, which a replacement of another length would break.
 _BINARY_TYPES = (b"octet-stream", b"protobuf", b"grpc", b"msgpack", b"cbor", b"x-git-", b"pdf", b"thrift")
+_DIGESTS = (b"content-md5", b"digest", b"content-digest", b"x-amz-content-sha256")
 _NEVER_REDACTED = (b"host", b"content-length", b"content-type", b"content-encoding")
 
 
@@ -47,7 +47,7 @@ class Dlp:
             ("path", path),
             ("query", query + b"\n\n" + query.replace(b"+", b"%20") if b"+" in query else query),
         )
-        find = partial(search_small, review.snapshot.scanner, watch.detectors, review.limits.scan_bytes)
+        find = SmallSearch(review.snapshot.scanner, watch.detectors, review.limits.scan_bytes).find
         watch.head(lines, data.headers.fields, "header", find)
         if data.trailers:
             watch.head((), data.trailers.fields, "trailer", find)
@@ -59,7 +59,9 @@ def _redactor(watch: Watch, syntax: str, place: str) -> Redactor:
             watch.act([finding], place)
         return watch.counts(finding)
 
-    return Redactor(StreamScanner(watch.review.snapshot.scanner, watch.detectors), syntax, wanted)
+    return Redactor(
+        StreamScanner(watch.review.snapshot.scanner, watch.detectors, by_line=False), syntax, wanted
+    )
 
 
 def _redact_head(watch: Watch, data: http.RequestData) -> None:
@@ -88,6 +90,8 @@ def _redact_head(watch: Watch, data: http.RequestData) -> None:
 def _syntax(review: Review) -> str | None:
     """Of the body or the current message. None if nothing in it can be replaced."""
     content_type = review.request_values.get(b"content-type", b"").lower()
+    if not review.request_values.keys().isdisjoint(_DIGESTS):
+        return None
     if review.escape is None or any(name in content_type for name in _BINARY_TYPES):
         return None
     if review.escape is placeholders.for_json:

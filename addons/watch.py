@@ -6,7 +6,7 @@ from broker.chain import Code, Denial, Review
 from broker.chain.messages import Fields
 from broker.credentials.placeholders import basic_credentials
 from broker.scan.findings import Finding
-from broker.scan.small import Located, conceal
+from broker.scan.small import Located, SmallSearch
 from broker.scan.stream import StreamScanner
 
 MAX_RECORDED = 20
@@ -60,15 +60,13 @@ class Watch:
         whole = _text([text for _, text in lines], fields)
         if not (findings := find(whole)):
             return
-        places = list(lines)
-        for field in fields:
-            name = conceal(self.review.snapshot.scanner, field[0].decode("latin-1"))
-            places.append((f"{kind} {name[:64]}", _text([], [field])))
-        placed = set()
-        for place, text in places:
+        scanner, placed = self.review.snapshot.scanner, set()
+        conceal = SmallSearch(scanner, scanner.everything).conceal
+        places = [(place, b"", text) for place, text in lines]
+        for place, name, text in places + [(kind, field[0], _text([], [field])) for field in fields]:
             for finding, trail in find(text):
                 placed.add(finding.detector)
-                self.act([finding], within(place, trail))
+                self.act([finding], within(f"{place} {conceal(name.decode('latin-1'))[:64]}".strip(), trail))
         self.act([finding for finding, _ in findings if finding.detector not in placed], "head")
 
 

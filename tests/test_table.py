@@ -18,6 +18,7 @@ from broker.codes import Code
 from broker.scan.members import zstd
 from tests.support.brokers import Broker, policy_for
 from tests.support.client import fetch
+from tests.support.encodings import zipped
 from tests.support.tokens import AWKWARD, KEY, TOKEN
 from tests.support.upstream import Reply, Upstream
 
@@ -248,6 +249,9 @@ CASES = [
     post("bound secret in base64", "DLP_BLOCKED", base64.b64encode(b"x" + key)),
     post("bound secret under report", "DLP_BLOCKED", key, path="/report"),
     post("author's pattern", "DLP_BLOCKED", b"about ORION-123456."),
+    post("pattern behind a false marker", "DLP_BLOCKED", b"REDACTED-ORION-123456"),
+    post("token in a zip in base64", "DLP_BLOCKED", base64.b64encode(zipped(token))),
+    post("archive bomb", "REQUEST_TOO_LARGE", zipped(bytes(5_000_000))),
     post("reported only", None, token, path="/report"),
     post("skipped detector", None, token, path="/skip"),
     post("placeholders come before DLP", "UNKNOWN_CREDENTIAL_PLACEHOLDER", [token + b"\n", b"scrydon_secret_x"]),

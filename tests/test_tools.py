@@ -78,8 +78,12 @@ def test_git_clones_and_pushes(start, upstream, tmp_path, program):
     assert (tmp_path / "copy/large").read_bytes() == large
     assert "gzip" in [seen.headers.get("content-encoding") for seen in upstream.seen]
 
+    # A thin pack would copy the token's prefix from the server's version of the file.
+    settings = "".join(f"SETTING_{number}={number**7}\n" for number in range(99)) + "GITHUB_TOKEN="
+    commit(".env", f"{settings}ghp_xxxx\n".encode())
+    git("-C", "work", "push")
     before = git("-C", "repo.git", "rev-parse", "HEAD")
-    commit(".env", f"{'# a comment' * 20}\nGITHUB_TOKEN={TOKEN}\n".encode())
+    commit(".env", f"{settings}{TOKEN}\n".encode())
     git("-C", "work", "push", succeeds=False)
     assert broker.records()[-1]["planeReason"] == "found github_token in the request body (git pack)"
     assert git("-C", "repo.git", "rev-parse", "HEAD") == before

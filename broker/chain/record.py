@@ -2,12 +2,12 @@
 
 import re
 import time
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from broker.chain.review import Review
 from broker.codes import Denial
-from broker.scan.small import conceal
+from broker.scan.small import SmallSearch
 
 MAX_REASON = 512
 MAX_PATH = 2048
@@ -31,7 +31,8 @@ def _host_as_sent(review: Review) -> str:
 def audit_record(review: Review, denial: Denial | None, execution_id: str) -> dict[str, Any]:
     data, target, scanner = review.flow.request.data, review.target, review.snapshot.scanner
     # An allowed request with no findings has been searched through its encodings already.
-    mask = partial(conceal, scanner) if denial or review.notes or review.answered_by else scanner.mask
+    searched = not (denial or review.notes or review.answered_by)
+    mask = scanner.mask if searched else SmallSearch(scanner, scanner.everything).conceal
     method = data.method.decode(errors="replace")
     path = data.path.partition(b"?")[0].decode(errors="replace")
     # Detectors see the host as it was sent: in lower case, a token has lost its shape.

@@ -65,6 +65,7 @@ class Review:
     redactions: Sequence[Edit] = ()  # the findings to take out of it
     escape: Escape | None = None  # how a secret is written there; None if it cannot be
     outbound: Outbound | None = None
+    rewrite: Callable[[bytes], bytes] | None = None  # for the response's content, once it is scanned
     outbound_message = b""
 
     def __init__(self, flow: http.HTTPFlow, snapshot: Snapshot, tunnel: Tunnel | None, body: Spool) -> None:

@@ -103,7 +103,6 @@ class Chain:
         self._custom_response_head = _hooks(self.custom, "responseheaders")
         self._custom_response = _hooks(self.custom, "response")
         self._custom_message = _hooks(self.custom, "websocket_message")
-        self.reads_responses = bool(self._custom_response)
 
     def start(self) -> None:
         """Call once the host is about to take requests."""
@@ -233,9 +232,17 @@ class Chain:
         yield from review.response_inspection.finish()
         _run(self._response, review)
 
+    def reads_response(self, review: Review) -> bool:
+        """Whether `offer_response` has a use for the whole content."""
+        return bool(self._custom_response or review.rewrite)
+
     def offer_response(self, review: Review) -> bool:
-        """Shows a scanned response to users' addons. True if they changed it."""
-        return _changes_response(self._custom_response, review)
+        """Shows a scanned response to those who may change it. True if they did."""
+        response, rewritten = review.flow.response, False
+        if response and review.rewrite and response.data.content:
+            response.data.content, rewritten = review.rewrite(response.content or b""), True
+            response.headers.pop("content-encoding", None)
+        return _changes_response(self._custom_response, review) or rewritten
 
     def message(self, review: Review, message: WebSocketMessage) -> Work:
         """Judges a WebSocket message, and leaves what to send in `outbound_message`."""

@@ -24,8 +24,17 @@ class CannotAnswer(click.ClickException):
         return cls(startup_failure(denial))
 
 
-def default_state_dir() -> Path:
+def _default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "egress-broker"
+
+
+state_dir_option = click.option(
+    "--state-dir",
+    type=PATH,
+    default=_default_state_dir,
+    metavar="DIR",
+    help="Holds the CA and its key.  [default: ~/.local/state/egress-broker]",
+)
 
 
 def proxy_token() -> str:

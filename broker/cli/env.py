@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import click
 
-from broker.cli.common import DEFAULT_LISTEN, CannotAnswer, default_state_dir, policy_option, proxy_token
+from broker.cli.common import DEFAULT_LISTEN, CannotAnswer, policy_option, proxy_token, state_dir_option
 from broker.codes import Denial
 
 _FORMATS: dict[str, Callable[[dict[str, str]], str]] = {
@@ -36,8 +36,9 @@ def _with_token(url: str) -> str:
 @click.option(
     "--ca-path", metavar="PATH", help="Where the client finds ca.pem.  [default: in the state directory]"
 )
+@state_dir_option
 @click.option("--format", "style", type=click.Choice(_FORMATS), default="sh", show_default=True)
-def env(policy: Path, proxy_url: str, ca_path: str | None, style: str) -> None:
+def env(policy: Path, proxy_url: str, ca_path: str | None, state_dir: Path, style: str) -> None:
     """Print the proxy, CA and placeholder variables that a client needs.
 
     Addresses and paths are as the client sees them. No secret is read.
@@ -50,7 +51,7 @@ def env(policy: Path, proxy_url: str, ca_path: str | None, style: str) -> None:
     except Denial as denial:
         raise CannotAnswer.because(denial) from None
     # Absolute, since clients change directory.
-    ca_file = Path(ca_path or default_state_dir() / "ca.pem").absolute()
+    ca_file = Path(ca_path or state_dir / "ca.pem").absolute()
     values = client_environment(loaded, _with_token(proxy_url), str(ca_file))
     if not all(value.isprintable() for value in values.values()):
         raise CannotAnswer("the proxy URL or CA path holds a control character")

@@ -12,9 +12,9 @@ from broker.cli.common import (
     PATH,
     TOKEN_VARIABLE,
     CannotAnswer,
-    default_state_dir,
     policy_option,
     proxy_token,
+    state_dir_option,
 )
 from broker.codes import Denial
 
@@ -42,8 +42,7 @@ def _network(text: str) -> object:
               help="HOST:PORT or unix:PATH. May be repeated.")  # fmt: skip
 @click.option("--allow-client", type=_network, multiple=True, metavar="CIDR",
               help="Serve only TCP clients in this range. May be repeated.")  # fmt: skip
-@click.option("--state-dir", type=PATH, metavar="DIR",
-              help="Holds the CA's key.  [default: ~/.local/state/egress-broker]")  # fmt: skip
+@state_dir_option
 @click.option("--export-dir", type=PATH, metavar="DIR", help="Gets the CA's public files, for the sandbox.")
 @click.option("--ca-cert", type=PATH, metavar="FILE", help="Your own CA's certificate, in PEM.")
 @click.option("--ca-key", type=PATH, metavar="FILE", help="Its private key, in PEM.")
@@ -73,7 +72,6 @@ def serve(**options: Any) -> None:
         )
     if bool(options["ca_cert"]) != bool(options["ca_key"]):
         raise CannotAnswer("--ca-cert and --ca-key go together")
-    options["state_dir"] = options["state_dir"] or default_state_dir()
     if options["export_dir"] and options["state_dir"].resolve().is_relative_to(
         options["export_dir"].resolve()
     ):

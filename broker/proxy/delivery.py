@@ -146,7 +146,7 @@ class Delivery:
             self._whole = self._exchange.buffered or (unframed and not self._events)
             if self._has_body and self._declared != 0 and not self._whole:
                 self._live = self._events or review.response_inspection.grpc
-                if self._live or not self._exchange.chain.reads_responses:
+                if self._live or not self._exchange.chain.reads_response(review):
                     loop = self._exchange.gateway.loop
                     self._timer = loop.call_later(0 if self._live else HOLD_PAUSE, self._tick, loop.time())
 
@@ -184,7 +184,7 @@ class Delivery:
         self._judging = b""
         exchange.reserve(False, inspection.unfinished_message)
         self._held.append(data)
-        most = READABLE_BYTES if exchange.chain.reads_responses else HOLD_BYTES
+        most = READABLE_BYTES if exchange.chain.reads_response(self._review) else HOLD_BYTES
         full = self._held.size > most and not self._whole and not inspection.held_whole
         if self.started or (full and self._held.size != self._declared):
             self._pump()
@@ -197,7 +197,7 @@ class Delivery:
             _check(trailers)
             response.data.trailers = messages.make_headers(trailers)
         yield from chain.response_end(review)
-        if chain.reads_responses:
+        if chain.reads_response(review):
             if not self.started and self._held.size <= READABLE_BYTES:
                 response.data.content = b"".join(self._held.pieces())
             if chain.offer_response(review):

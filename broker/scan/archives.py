@@ -6,7 +6,6 @@ A signature also occurs by chance, so data that does not unpack is left to the p
 """
 
 import bz2
-import contextlib
 import lzma
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,7 +16,7 @@ from broker.scan.gitpack import GitPack
 from broker.scan.members import BITE, Expander, Inflater, Member, zstd
 
 LONGEST_SIGNATURE = 30
-ATTEMPT_COST = 512  # in bytes, for a signature that leads nowhere
+ATTEMPT_COST = 64  # in bytes, for a signature that leads nowhere
 
 
 class Opaque(Exception):
@@ -51,7 +50,8 @@ class Format(NamedTuple):
 
 def _zip(flags: str, methods: str) -> Format:
     # Stored entries are in plain view, and those in bzip2, zstd or xz have signatures of their own.
-    signature = rf"(?s)PK\x03\x04[\x0a-\x3f][\x00\x03]{flags}[\x00\x08\x10\x18][{methods}]\x00.{{16}}.[\x00-\x03]..[ -~\x80-\xff]"
+    version, time_to_size, lengths = r"[\x0a-\x3f][\x00\x03]", ".{16}", r".[\x00-\x03].."
+    signature = rf"(?s)PK\x03\x04{version}{flags}[\x00\x08\x10\x18][{methods}]\x00{time_to_size}{lengths}[ -~\x80-\xff]"
     return Format("zip", signature, LONGEST_SIGNATURE + 1, _ZipEntry)
 
 
@@ -61,7 +61,7 @@ def _zlib(_: bytes) -> Member:
 
 _ODD = "[" + "".join(f"\\x{flags:02x}" for flags in range(1, 128, 2)) + "]"
 FORMATS = (
-    Format("gzip", r"\x1f\x8b\x08[\x00-\x1f]", 4, lambda _: Inflater(31)),
+    Format("gzip", r"\x1f\x8b\x08[\x00-\x1f]", 4, lambda _: Inflater(31, salvage=True)),
     _zip(r"[\x00-\x7f]", r"\x08\x09\x0e\x62"),
     _zip(_ODD, r"\x00\x0c\x5d\x5f\x63"),
     Format("git pack", r"PACK\x00\x00\x00[\x02\x03]", 8, lambda _: GitPack()),
@@ -85,12 +85,16 @@ class Unpacker:
         self, data: bytes, fresh: int, signatures: Sequence[tuple[int, Format]], last: bool
     ) -> Iterator[tuple[str, bytes | None]]:
         """`data[fresh:]` is new, and each of the `signatures`, by its start, ends there."""
-        position = 0
+        position = self._no_zlib_before = 0
         if self.open:
             position = yield from self._follow(data, fresh, last)
         for start, found in signatures:
-            if start < position or (found.name == "zlib" and data.endswith(b"IDAT", 0, start)):
-                continue  # the pixels of a PNG are large, and are not text
+            # The pixels of a PNG are large, and are not text.
+            passed = found.name == "zlib" and (
+                start < self._no_zlib_before or data.endswith(b"IDAT", 0, start)
+            )
+            if start < position or passed:
+                continue
             try:
                 self.open = (found.name, found.open(data[start : start + LONGEST_SIGNATURE]))
             except Opaque:
@@ -99,12 +103,12 @@ class Unpacker:
                 self._spend(ATTEMPT_COST)
                 position = yield from self._follow(data, start, last)
 
-    def _follow(self, data: bytes, start: int, last: bool) -> Generator[tuple[str, bytes], None, int]:
+    def _follow(self, data: bytes, start: int, last: bool) -> Generator[tuple[str, bytes | None], None, int]:
         """Returns where to look for signatures again."""
         assert self.open
         name, member = self.open
         offset = start
-        with contextlib.suppress(DecodeError):
+        try:
             for offset in range(start, len(data), BITE):
                 bite = data[offset : offset + BITE]
                 for piece in member.feed(bite):
@@ -115,6 +119,12 @@ class Unpacker:
                     return offset + len(bite) - len(member.rest)
             if not last:
                 return len(data)
+            offset = len(data)
+        except DecodeError as error:
+            if name == "xz" and "Memory usage limit" in str(error):
+                yield name, None
+        if name == "zlib":  # a repeating pattern would otherwise be tried again from each repeat
+            self._no_zlib_before = offset
         # It is broken, cut short or no archive at all, and may have swallowed the start of a real one.
         self.open = None
         self._spend(offset - start)

@@ -9,7 +9,7 @@ from broker.scan.findings import OPAQUE, Finding, fingerprint
 from broker.scan.personal import OPT_IN_GROUPS
 from broker.scan.tokens import SHAPES, Shape
 
-LONGEST_TOKEN = 2048
+LONGEST_TOKEN = 8192
 _PEEK = 12  # characters of a token's body in its trigger; open-ended, it would fire on every byte
 
 _EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|EXAMPLE|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
@@ -18,9 +18,10 @@ _WORDS = re.compile(
 )
 _SEPARATED = re.compile(rb"(?:[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{2}|\\u00[0-9A-Fa-f]{2})\Z")
 _LINE_BREAKS = re.compile(rb"\r?\n *|(?:\\r)?\\n")
+_FULL_LINE = re.compile(rb"(?:[A-Za-z0-9+_-]|\\?/){56}")
 _BASE64URL_RUN = re.compile(rb"[A-Za-z0-9_-]{32}\Z")
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/_-]{32}\Z")
-_LAYOUT = re.compile(rb"\s|\\+[rn]?")  # left out of fingerprints, so that escaping does not change them
+_LAYOUT = re.compile(rb"\s|\\+[rnt]?")  # left out of fingerprints, so that escaping does not change them
 _CASE_CHANGE = re.compile(rb"[a-z0-9][A-Z]|[A-Z][A-Z0-9][a-z]")
 
 
@@ -67,6 +68,8 @@ def _is_words(body: bytes) -> bool:
 def _amid_base64(match: re.Match[bytes], prefix: bytes) -> bool:
     """A few megabytes of base64 hold any short prefix by chance."""
     before = match.string[max(0, match.start() - 64) : match.start()]
+    if before.endswith((b"\n", b"\\n")) and not _FULL_LINE.match(match.string, match.start()):
+        return False  # it has a line to itself, too short for one of wrapped base64
     if prefix.isalnum():
         run = _BASE64_RUN.search(_LINE_BREAKS.sub(b"", before).replace(b"\\/", b"/"))
     else:
@@ -77,7 +80,9 @@ def _amid_base64(match: re.Match[bytes], prefix: bytes) -> bool:
 def _is_token(shape: Shape, match: re.Match[bytes]) -> bool:
     start = match.start()
     if shape.weak and start and not _SEPARATED.search(match.string, max(0, start - 6), start):
-        return False
+        length = match.string[start - 1]  # as protobuf writes before a string
+        if length != len(match["secret"]):
+            return False
     return _is_random(match["body"][: max(shape.shortest, 32)]) and not _amid_base64(match, match["prefix"])
 
 
@@ -85,10 +90,13 @@ def _token(shape: Shape) -> Detector:
     prefixes = shape.prefixes.split()
     either = "|".join(map(re.escape, prefixes))
     body = f"[{shape.alphabet}]"
+    marks = "|".join(f"{ord(mark):x}" for mark in "+/=._-" if re.match(body, mark)) or "(?!)"
+    goes_on = rf"{body}|(?i:(?:%|\\+u00)(?:{marks}))" + (r"|\\+/" if re.match(body, "/") else "")
     return Detector(
         shape.name,
         tuple((f"{re.escape(prefix)}{body}{{{_PEEK}}}", len(prefix) + _PEEK) for prefix in prefixes),
-        f"(?P<secret>(?P<prefix>{either})(?P<body>{body}{{{shape.shortest},{LONGEST_TOKEN}}}))",
+        f"(?P<secret>(?P<prefix>{either})(?P<body>{body}{{{shape.shortest},{LONGEST_TOKEN}}}+))"
+        f"(?P<end>(?!{goes_on}))?",
         partial(_is_token, shape),
     )
 
@@ -110,7 +118,8 @@ def _is_password(match: re.Match[bytes]) -> bool:
 
 
 _AWS_CHAR = r"(?:[A-Za-z0-9+]|\\?/)"
-_BREAK = r"(?:\s|\\{1,2}[rn])"
+_BREAK = r"(?:\s|\\{1,4}[rnt])"
+_MARGIN = r"(?:\d{1,6}(?:[:|]|\xe2\x86\x92|\\+u2192|(?=\s|\\))|[-#>])"  # of a listing, a diff or a comment
 _KEY_LINE = r"(?:[A-Za-z0-9+/=]|\\/)"
 _DATABASES = "postgres postgresql mysql mariadb mongodb redis rediss amqp amqps mssql sqlserver clickhouse"
 
@@ -144,9 +153,9 @@ def _detectors() -> Iterator[Detector]:
         "private_key",
         (("-----BEGIN ", 11),),
         r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-        rf"(?:{_BREAK}|[\"'+,]|[A-Z][A-Za-z-]{{1,20}}: [^\n\\]{{0,100}}+){{0,100}}+"
-        rf"(?P<secret>{_KEY_LINE}{{32,8192}}+(?:{_BREAK}{{1,40}}+{_KEY_LINE}{{1,80}}+){{0,200}}+)"
-        rf"(?P<end>{_BREAK}{{0,40}}-----END )?",
+        rf"(?:{_BREAK}|{_MARGIN}|[\"'+,]|[A-Z][A-Za-z-]{{1,20}}: [^\n\\]{{0,100}}+){{0,100}}+"
+        rf"(?P<secret>{_KEY_LINE}{{32,8192}}+(?:{_BREAK}{{1,40}}+(?:{_MARGIN}{_BREAK}{{0,40}})?{_KEY_LINE}{{1,80}}+){{0,200}}+)"
+        rf"(?P<end>(?:{_BREAK}|{_MARGIN}|[:|+]|\xe2\x86\x92|u2192|\\){{0,40}}?-----END )?",
         lambda match: len(set(match["secret"])) >= 20,
     )
     yield Detector(

@@ -29,6 +29,11 @@ def fingerprint(detector: str, value: bytes) -> str | None:
     )
 
 
+def marker(detector: str) -> bytes:
+    """What redaction leaves. It needs no escaping in JSON, XML, a URL or a header."""
+    return b"REDACTED-" + detector.encode()
+
+
 class ScanError(Exception):
     """The scan could not finish, so nothing is known about the data."""
 

@@ -26,18 +26,25 @@ class Member(Protocol):
 
 
 class Inflater:
-    """`wbits` is as in zlib: 31 for gzip, 15 for zlib and -15 for bare deflate."""
+    """`wbits` is as in zlib: 31 for gzip, 15 for zlib and -15 for bare deflate.
+
+    With `salvage`, what precedes an error still comes out. zlib drops it, even for a bad checksum.
+    """
 
     rest: bytes | None = None
 
-    def __init__(self, wbits: int) -> None:
+    def __init__(self, wbits: int, *, salvage: bool = False) -> None:
+        self._salvage = salvage
         self._stream = zlib.decompressobj(wbits)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         while True:
+            before = self._stream.copy() if self._salvage else None
             try:
                 piece = self._stream.decompress(data, PIECE)
             except zlib.error as error:
+                if before:
+                    yield from _up_to_error(before, data)
                 raise DecodeError(str(error)) from None
             yield piece
             data = self._stream.unconsumed_tail
@@ -46,6 +53,16 @@ class Inflater:
                 return
             if not data and len(piece) < PIECE:
                 return
+
+
+def _up_to_error(stream: "zlib._Decompress", data: bytes) -> Iterator[bytes]:
+    while len(data) > 1:
+        half, trial = len(data) // 2, stream.copy()
+        try:
+            yield trial.decompress(data[:half])
+            stream, data = trial, data[half:]
+        except zlib.error:
+            data = data[:half]
 
 
 class _Decompressor(Protocol):

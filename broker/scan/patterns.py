@@ -49,7 +49,8 @@ class Pattern:
     def find(self, data: bytes) -> Iterator[Finding]:
         try:
             for start, end in self._stretches(data):
-                for match in self.expression.finditer(data, start, end, timeout=TIMEOUT):
+                # Listed first, so that validating them does not count against the timeout.
+                for match in list(self.expression.finditer(data, start, end, timeout=TIMEOUT)):
                     group = self._group if match[self._group] is not None else 0
                     value, cut_off = match[group], end < len(data) and match.end() > end - _LOOKAHEAD
                     if value and not cut_off and (self._valid is None or self._valid(value.decode())):

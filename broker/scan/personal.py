@@ -116,8 +116,9 @@ _PERSONAL = {
     "iban": _Kind(_stdnum("iban"), _iban_expression, gate=_GATE_BEFORE + r"[A-Z]{2}\d\d(?: ?[A-Z0-9]){8}"),
     "email": _Kind(
         _is_email,
-        r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}+@(?:[A-Za-z0-9-]{1,63}+\.){1,8}[A-Za-z]{2,24}",
-        gate=r"[A-Za-z0-9_+-]@[A-Za-z0-9-]+\.[A-Za-z0-9]",
+        r"(?![._+-])(?:[A-Za-z0-9._+-]|\xc3[\x80-\xbf]|\\u00[c-fC-F][0-9a-fA-F]){1,64}+"
+        r"@(?:[A-Za-z0-9-]{1,63}+\.){1,8}[A-Za-z]{2,24}",
+        gate=r"[A-Za-z0-9_+\x80-\xbf-]@[A-Za-z0-9-]+\.[A-Za-z0-9]",
         reach=600,
     ),
     "phone": _Kind(

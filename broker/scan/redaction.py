@@ -6,18 +6,14 @@ A finding that cannot be replaced stays, and whoever scans the output will meet 
 import re
 from collections.abc import Callable
 
-from broker.scan.findings import Edit, Finding
+from broker.scan.findings import Edit, Finding, marker
 from broker.scan.stream import StreamScanner
 
 # Text that ends in the middle of an escape.
 _OPEN_JSON_ESCAPE = re.compile(rb"\\(?:u[0-9A-Fa-f]{0,3})?\Z")
 _OPEN_PERCENT_ESCAPE = re.compile(rb"%[0-9A-Fa-f]?\Z")
+_REST_OF_KEY = re.compile(rb'[^"\\]{0,200}"\s{0,40}:')
 _NOT_IN_TEXT = bytes([*range(9), *range(14, 27)])
-
-
-def marker(finding: Finding) -> bytes:
-    """It needs no escaping in JSON, XML, a URL or a header."""
-    return b"REDACTED-" + finding.detector.encode()
 
 
 class Redactor:
@@ -38,6 +34,12 @@ class Redactor:
 
     def feed(self, data: bytes) -> bytes:
         self.binary = self.binary or len(data.translate(None, _NOT_IN_TEXT)) < len(data)
+        if (
+            not self._position
+            and not self._held
+            and data[:64].lstrip()[:2].rstrip() in (b"{", b'{"', b"[", b"[{", b'["')
+        ):
+            self._syntax = "json"  # whatever the content type says: curl calls it a form
         self._held += data
         cleared, findings = self._stream.feed(data)
         self._cleared += cleared
@@ -49,15 +51,16 @@ class Redactor:
     def _apply(self, findings: list[Finding], until: int) -> bytes:
         output = []
         for finding in sorted(filter(self._wanted, findings), key=lambda found: (found.start, -found.end)):
-            if finding.start >= self._position and finding.whole:
-                output.append(self._take(finding.start))
-                size = finding.end - finding.start
+            if finding.end > self._position and finding.whole:
+                start = max(finding.start, self._position)  # it may overlap the last one
+                output.append(self._take(start))
+                size = finding.end - start
                 if self._fits(bytes(self._held[:size])):
                     del self._held[:size]
                     self._position, self._ending = finding.end, b""
-                    self.edits.append(Edit(finding.start, finding.end, marker(finding)))
+                    self.edits.append(Edit(start, finding.end, marker(finding.detector)))
                     self.replaced.append(finding)
-                    output.append(marker(finding))
+                    output.append(marker(finding.detector))
         return b"".join([*output, self._take(max(until, self._position))])
 
     def _take(self, until: int) -> bytes:
@@ -73,10 +76,15 @@ class Redactor:
         if self._syntax == "json":
             plain = _without_escaped_quotes(text)
             split = _OPEN_JSON_ESCAPE.search(self._ending) or _OPEN_JSON_ESCAPE.search(plain[-5:])
-            return self._in_string and b'"' not in plain and not split
+            return (
+                self._in_string
+                and b'"' not in plain
+                and not split
+                and not _REST_OF_KEY.match(self._held, len(text))
+            )
         if self._syntax == "form":
             split = _OPEN_PERCENT_ESCAPE.search(self._ending) or _OPEN_PERCENT_ESCAPE.search(text[-2:])
-            return b"&" not in text and not split
+            return b"&" not in text and b"+" not in text and not split
         return True
 
 

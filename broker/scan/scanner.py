@@ -11,11 +11,11 @@ from urllib.parse import unquote_to_bytes
 
 from broker.scan import engine
 from broker.scan.detectors import DETECTORS, GROUPS
-from broker.scan.findings import BOUND, Finding, ScanError
+from broker.scan.findings import BOUND, Finding, ScanError, marker
 from broker.scan.patterns import Pattern
 from broker.scan.spellings import MIN_SECRET, Spelling, spellings
 
-MAX_CANDIDATES = 8192  # in one window; past it, confirming them would stall other requests
+MAX_CANDIDATES = 32768  # in one window; past it, confirming them would stall other requests
 WRAPPED_LINE = r"[A-Za-z0-9+/_-]{32}"  # how a line of wrapped base64 or hex ends
 
 _TRIGGERS = [(detector, *trigger) for detector in DETECTORS for trigger in detector.triggers]
@@ -74,8 +74,17 @@ class Scanner:
                     findings.append(finding)
             for name, pattern in self._patterns.items():
                 if name in detectors:
-                    findings += islice(pattern.find(data), MAX_CANDIDATES)
+                    matches = (found for found in pattern.find(data) if not self._in_marker(data, found))
+                    findings += islice(matches, MAX_CANDIDATES)
         return findings
+
+    def _in_marker(self, data: bytes, found: Finding) -> bool:
+        """A pattern such as `password=(?P<secret>.+)` matches what redaction put there, which is no finding."""
+        start = data.rfind(marker(""), max(0, found.start - 80), found.start + len(marker("")))
+        return 0 <= start <= found.start and any(
+            data.startswith(text, start) and found.end <= start + len(text)
+            for text in map(marker, self.everything)
+        )
 
     def mask(self, text: str) -> str:
         """`text` with everything that any detector finds replaced by the detector's name."""
@@ -93,7 +102,8 @@ class Scanner:
         for finding in sorted(self.find(data, self.everything), key=lambda found: found.start):
             if finding.start >= position:
                 parts += [data[position : finding.start], b"[%s]" % finding.detector.encode()]
-            position = max(position, finding.end)
+            word_end = data.find(b" ", finding.end) % (len(data) + 1)
+            position = max(position, finding.end if finding.whole else word_end)
         return b"".join(parts) + data[position:]
 
 

@@ -24,9 +24,11 @@ _CONTINUES = re.compile(WRAPPED_LINE.encode())
 class StreamScanner:
     """Findings are placed from the start of the stream. After `finish` it starts on a new one."""
 
-    __slots__ = ("_detectors", "_held", "_offset", "_scanner", "_window")
+    __slots__ = ("_by_line", "_detectors", "_held", "_offset", "_scanner", "_window")
 
-    def __init__(self, scanner: Scanner, detectors: frozenset[str]) -> None:
+    def __init__(self, scanner: Scanner, detectors: frozenset[str], *, by_line: bool = True) -> None:
+        """Unless `by_line`, the full length is always held, so a finding is seen with what follows it."""
+        self._by_line = by_line
         self._scanner = scanner
         self._detectors = detectors
         self._window = b""  # some context, then the held bytes
@@ -40,7 +42,7 @@ class StreamScanner:
         for offset in range(0, len(data), _WINDOW):
             start = len(self._window) - self._held
             window = self._window + data[offset : offset + _WINDOW]
-            end = _clear_to(window, start, len(self._window))
+            end = _clear_to(window, start, len(self._window) if self._by_line else len(window))
             if end > start:
                 findings += self._scan(window, start, end)
                 cleared += end - start

@@ -18,7 +18,8 @@ _AS_BASE_32_DIGITS = bytes.maketrans(
     b"0123456789abcdefghijklmnop" * 2 + b"qrstuv",
 )
 _CODES = re.compile(rb"(?:\\u[0-9A-Fa-f]{4})+|(?:\\x[0-9A-Fa-f]{2})+")
-_ESCAPED_BREAKS = re.compile(rb"\\+[rn]")
+_BREAK = r"\r\n?|\n|(?:\\{1,2}r)?\\{1,2}n"
+_WRITTEN_BREAKS = re.compile(rb"\\+[rnt]|&#13;")
 
 
 class Alphabet(NamedTuple):
@@ -54,13 +55,14 @@ WITHIN_BASE64 = (
 def run_of(alphabet: Alphabet, shortest: int) -> Run:
     """A run long enough to hold `shortest` bytes. It goes on over the breaks between wrapped lines."""
     one = f"[{alphabet.members}]"
-    expression = rf"{one}*+(?:(?<={one}{{32}})(?:\r?\n|(?:\\{{1,2}}r)?\\{{1,2}}n) {{0,64}}+{one}++)*+"
+    expression = rf"{one}*+(?:(?<={one}{{32}})(?:&#13;)?(?:{_BREAK})(?:[ \t]|\\t){{0,64}}+{one}++)*+"
     needle = b"a" * -(-shortest * 8 // alphabet.bits)
-    return Run(mask_of(a=alphabet.members), needle, re.compile(expression.encode()), b"\r\n\\")
+    return Run(mask_of(a=alphabet.members), needle, re.compile(expression.encode()), b"\r\n\\&")
 
 
 def unwrap(text: bytes) -> bytes:
-    return (_ESCAPED_BREAKS.sub(b"", text) if b"\\" in text else text).translate(None, b"\r\n ")
+    written = b"\\" in text or b"&" in text
+    return (_WRITTEN_BREAKS.sub(b"", text) if written else text).translate(None, b"\r\n\t ")
 
 
 class Escaping(NamedTuple):

@@ -18,6 +18,7 @@ from tests.support.encodings import tarred
 from tests.support.tokens import KEY, TOKEN, all_tokens, private_key
 
 JSON = {"Content-Type": "application/json"}
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 MARK = "REDACTED-github_token"
 PEM = private_key(random.Random(1))
 token = TOKEN.encode()
@@ -26,7 +27,10 @@ token = TOKEN.encode()
 @pytest.fixture(params=["serve", "mitmdump"])
 def send(request, start, upstream):
     api = f"api.test:{upstream.port}"
-    dlp = {"detect": ["secrets", "credit_card", "email"], "patterns": {"code": r"ORION\S+"}}
+    dlp = {
+        "detect": ["secrets", "credit_card", "email"],
+        "patterns": {"code": r"ORION\S+", "pin": r"pin=(?P<secret>\S+)"},
+    }
     broker = start(
         policy_for(allow=[{"host": api, "dlp": {"action": "redact"}}], dlp=dlp), host=request.param
     )
@@ -54,10 +58,14 @@ def test_findings_are_replaced_and_the_rest_kept(send):
 
     seen = send(gzip.compress(b"a " + token, 0), {"Content-Encoding": "gzip"})
     assert (seen.body.decode(), "content-encoding" in seen.headers) == (f"a {MARK}", False)
-    seen = send(b"a=1&b=" + token, {"Content-Type": "application/x-www-form-urlencoded"})
+    seen = send(b"a=1&b=" + token, FORM)
     assert parse_qs(seen.body.decode()) == {"a": ["1"], "b": [MARK]}
     seen = send(b"", {"Cookie": f"a={TOKEN}; b=2"}, f"/?q={TOKEN}&r=2")
     assert (seen.target, seen.headers["cookie"]) == (f"/?q={MARK}&r=2", f"a={MARK}; b=2")
+    assert send(b"pin=1234 postgres://app:Xk3!vQ9zLm27@db.test/x").body == (
+        b"pin=REDACTED-pin postgres://app:REDACTED-database_urlREDACTED-email/x"
+    )
+    assert json.loads(send(json.dumps(["renée.d@mail.test"]).encode(), JSON).body) == ["REDACTED-email"]
     filler = b"some text " * 400_000
     assert send([filler, token[:9], token[9:] + b" " + filler]).body == filler + MARK.encode() + b" " + filler
 
@@ -73,6 +81,11 @@ def test_what_cannot_be_replaced_in_place_is_blocked(send, upstream):
         (json.dumps(PEM).replace("+", "\\u002B").encode(), JSON),
         (b"", {}, f"/{TOKEN}"),
         (b"", {TOKEN: "1"}),
+        (b'{"card": 4111111111111111}', FORM),
+        (b'{"me@mail.test": 1, "you@mail.test": 2}', JSON),
+        (b"k=ABSK" + token[4:] * 2 + b"%2Bthe0rest", FORM),
+        (b"m=whsec_" + token[4:] + b"+is+for+staging", FORM),
+        (token, {"Content-MD5": "x"}),
         (KEY.encode(),),
         (b"ORION" + KEY.encode(),),
     ]:
@@ -101,7 +114,7 @@ def test_the_result_is_the_same_at_any_split():
     data = json.dumps([f'\\" {text} {"x " * rng.choice([0, 9000])}' for text in tokens]).encode()
     outputs = set()
     for size in (len(data), 70_000, 4097, 13):
-        redactor = Redactor(StreamScanner(scanner, GROUPS["secrets"]), "json", bool)
+        redactor = Redactor(StreamScanner(scanner, GROUPS["secrets"], by_line=False), "json", bool)
         pieces = [redactor.feed(data[at : at + size]) for at in range(0, len(data), size)]
         outputs.add(b"".join(pieces) + redactor.finish())
     (output,) = outputs

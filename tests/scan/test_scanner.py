@@ -13,7 +13,7 @@ from broker.scan.detectors import GROUPS
 from broker.scan.findings import ScanError
 from broker.scan.scanner import Scanner
 from broker.scan.spellings import MAX_SECRET
-from tests.support.tokens import ALNUM, AWKWARD, KEY, TOKEN, all_tokens, noise
+from tests.support.tokens import ALNUM, AWKWARD, KEY, TOKEN, all_tokens, noise, private_key
 
 SECRETS = GROUPS["secrets"]
 LONGEST = noise(random.Random(1), MAX_SECRET, ALNUM + "+/")
@@ -122,4 +122,20 @@ def test_a_token_among_hashes_is_found():
 
 def test_a_flood_of_candidates_fails_closed():
     with pytest.raises(ScanError):
-        found(b"ghp_aaaaaaaaaaaa " * 10_000)
+        found(b"AKIA" * 50_000)
+
+
+@pytest.mark.parametrize("margin", ["{:6}\t", "{:6}→", "{}: ", "-", "+", "# ", "> ", "\t"])
+def test_a_private_key_in_a_listing_or_diff(margin):
+    lines = private_key(random.Random(1)).splitlines()
+    text = "\n".join(margin.format(number) + line for number, line in enumerate(lines, 1))
+    for _ in range(4):
+        (finding,) = SCANNER.find(text.encode(), SECRETS)
+        assert (finding.whole, lines[-2].encode() in text.encode()[: finding.end]) == (True, True)
+        text = json.dumps(text)
+
+
+def test_weak_prefixes_after_a_random_line_or_a_length_byte():
+    rng = random.Random(1)
+    assert found(f"{noise(rng, 64)}\nAIza{noise(rng, 35)}\n".encode()) == {"google_api_key"}
+    assert found(f"\n{chr(69)}SG.{noise(rng, 22)}.{noise(rng, 43)}".encode()) == {"sendgrid_key"}

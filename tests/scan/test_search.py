@@ -109,7 +109,44 @@ def test_unpacking_is_bounded(chain_with):
     ):
         assert chain.send(**request)["code"] == "TOOL_VENDOR_REQUEST_TOO_LARGE"
     assert chain.send(body=zipped(bytes(3_000_000)))["decision"] == "allow"
-    assert chain.send(body=b"x\x9c" * 500_000)["code"] == "TOOL_VENDOR_DLP_POLICY_UNAVAILABLE"
+
+
+def test_a_head_that_is_slow_to_search_is_denied_and_not_recorded(chain_with):
+    chain = chain_with(dlp={"patterns": {"slow": r"(a|aa)+\1b"}})
+    segment = base64.urlsafe_b64encode(b" " + b"a" * 60 + b" aab").decode()
+    for host, code in (("api.test", "DLP_POLICY_UNAVAILABLE"), ("unlisted.invalid", "EGRESS_DENIED")):
+        record = chain.send(host, f"/{segment}." * 60)
+        assert (record["code"], record["path"]) == (f"TOOL_VENDOR_{code}", "[unscannable]")
+
+
+def test_no_part_of_a_finding_is_recorded(chain):
+    tail = noise(random.Random(1), 50)
+    for request in ({"host": f"{TOKEN[:20]}.{TOKEN[20:]}.test"}, {"path": f"/ABSK{TOKEN[4:] * 2}%2B{tail}"}):
+        text = json.dumps(record := chain.send(**request)).lower()
+        assert (record["decision"], TOKEN[20:].lower() in text, tail.lower() in text) == (
+            "deny",
+            False,
+            False,
+        )
+
+
+@pytest.mark.parametrize(
+    "body", [b"x\x9c\xda" * 50_000, b"x\x01\0\0" * 50_000, b"AKIAQWERTYUIOPASDFGH\n" * 30_000], ids=range(3)
+)
+def test_data_full_of_near_misses_passes(chain, body):
+    assert chain.send(body=body)["decision"] == "allow"
+
+
+@pytest.mark.parametrize("separator", [b"\r", b"\n\t", b"&#13;\n", b"\\n\\t", b"\\\\n"])
+def test_other_ways_of_wrapping(chain, separator):
+    body = base64.encodebytes(b"." * 40 + token).replace(b"\n", separator)
+    assert chain.finds(body=body) == {"github_token"}
+
+
+def test_gzip_with_a_spoilt_end(chain):
+    whole = gzip.compress(encodings.PADDING + token)
+    for body in (whole[:-8] + bytes(8), base64.b64encode(whole[:-8]), encodings.multipart(whole[:-8])):
+        assert chain.finds(body=body) == {"github_token"}
 
 
 def test_an_archive_that_cannot_be_read_is_a_finding(chain, chain_with):
