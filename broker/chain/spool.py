@@ -88,14 +88,13 @@ class Spool:
                 self.close()
                 self.append(rest)
             return data
-        parts = []
+        parts: list[bytes | memoryview] = []
         while most and self._pieces:
             piece = self._pieces.popleft()
             if len(piece) > most:
                 self._pieces.appendleft(piece[most:])
-                piece = piece[:most]
-            parts.append(piece)
-            most -= len(piece)
+            parts.append(memoryview(piece)[:most] if len(piece) > most else piece)
+            most -= len(parts[-1])
         data = b"".join(parts)
         self.size -= len(data)
         self._room.memory -= len(data)

@@ -50,8 +50,8 @@ class Format(NamedTuple):
 
 def _zip(flags: str, methods: str) -> Format:
     # Stored entries are in plain view, and those in bzip2, zstd or xz have signatures of their own.
-    version, time_to_size, lengths = r"[\x0a-\x3f][\x00\x03]", ".{16}", r".[\x00-\x03].."
-    signature = rf"(?s)PK\x03\x04{version}{flags}[\x00\x08\x10\x18][{methods}]\x00{time_to_size}{lengths}[ -~\x80-\xff]"
+    start = rf"PK\x03\x04[\x0a-\x3f][\x00\x03]{flags}[\x00\x08\x10\x18][{methods}]\x00"
+    signature = rf"(?s){start}.{{16}}.[\x00-\x03]..[ -~\x80-\xff]"  # on to the first letter of a short name
     return Format("zip", signature, LONGEST_SIGNATURE + 1, _ZipEntry)
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import hyperscan
 
@@ -29,12 +29,12 @@ class Triggers:
         except hyperscan.error as error:
             raise ValueError(str(error)) from None
 
-    def hits(self, data: bytes) -> list[tuple[int, int]]:
+    def hits(self, data: bytes | memoryview) -> list[tuple[int, int]]:
         """(the expression's index, where it ends), in order."""
         hits: list[tuple[int, int]] = []
         try:
             with _SCRATCH:
-                self._database.scan(data, self._collect, 0, hits)
+                self._database.scan(cast(bytes, data), self._collect, 0, hits)  # any buffer will do
         except hyperscan.ScanTerminated:
             raise ScanError("too much of the data resembles the start of a secret") from None
         return hits

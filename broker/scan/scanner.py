@@ -20,18 +20,22 @@ WRAPPED_LINE = r"[A-Za-z0-9+/_-]{32}"  # how a line of wrapped base64 or hex end
 
 _TRIGGERS = [(detector, *trigger) for detector in DETECTORS for trigger in detector.triggers]
 _TAIL = 64  # pieces of a spelling that go to Hyperscan, which limits the length of an expression
+_LONGEST_TRIGGER = 32 * _TAIL
 _SHORTEST_TOKEN = 20
+_WRAPPED = -1
+
+type Candidates = list[tuple[int, int]]  # which trigger, and where it ends
 
 
 @cache
-def _shapes() -> engine.Triggers:
-    return engine.Triggers([(expression, 0) for _, expression, _ in _TRIGGERS], MAX_CANDIDATES)
+def _wrapped_lines() -> engine.Triggers:
+    # By itself: beside other expressions, Hyperscan makes it several times slower.
+    return engine.Triggers([(rf"{WRAPPED_LINE}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)], 1)
 
 
 class Scanner:
     def __init__(self, secrets: Sequence[tuple[str, bytes]], patterns: Mapping[str, Pattern]) -> None:
         self._patterns = patterns
-        self._shapes = _shapes()
         self.everything = GROUPS["secrets"].union(patterns)
         self._shortest = min([_SHORTEST_TOKEN, *(len(secret) for _, secret in secrets)])
         self._spellings = [(name, spelling) for name, secret in secrets for spelling in spellings(secret)]
@@ -39,39 +43,45 @@ class Scanner:
             ("".join(spelling.pieces[-_TAIL:]), engine.ONCE | engine.ANY_CASE * spelling.ignore_case)
             for _, spelling in self._spellings
         ]
-        wrapped = (rf"{WRAPPED_LINE}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)
-        self._secrets = engine.Triggers([*expressions, wrapped], len(expressions) + 1) if secrets else None
+        shapes = [(expression, 0) for _, expression, _ in _TRIGGERS]
+        self._triggers = engine.Triggers(shapes + expressions, MAX_CANDIDATES)
 
     def needs(self, detectors: frozenset[str]) -> tuple[bool, int]:
         """Whether any pattern is among `detectors`, and the fewest bytes that are worth decoding."""
         return (False, self._shortest) if detectors.isdisjoint(self._patterns) else (True, MIN_SECRET)
 
-    def bound(self, data: bytes) -> list[Finding]:
-        """The bound secrets in `data`. One that is wrapped over lines is reported as all of `data`."""
-        if not self._secrets:
-            return []
-        findings = []
-        for number, _ in self._secrets.hits(data):
-            if number < len(self._spellings):
-                findings += _occurrences(*self._spellings[number], data)
-            else:
-                joined = data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n ")
-                findings += [
-                    found._replace(start=0, end=len(data))
-                    for inner, _ in self._secrets.hits(joined)
-                    if inner < len(self._spellings)
-                    for found in _occurrences(*self._spellings[inner], joined)[:1]
-                ]
-        return findings
+    def candidates(self, data: bytes, quiet: int = 0) -> Candidates:
+        """`data[:quiet]` is known to have none, so it is not searched again."""
+        start = max(0, quiet - _LONGEST_TRIGGER)
+        rest = memoryview(data)[start:] if start else data
+        hits = [(number, start + end) for number, end in self._triggers.hits(rest)]
+        has_breaks = self._spellings and (data.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0)
+        return [*hits, (_WRAPPED, 0)] if has_breaks and _wrapped_lines().hits(rest) else hits
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:
         """Bound secrets, which are always searched for, and then what `detectors` match."""
-        findings = self.bound(data)
+        return self.confirm(data, self.candidates(data), detectors)
+
+    def _bound(self, data: bytes, candidates: Candidates) -> list[Finding]:
+        """A secret that is wrapped over lines is reported as all of `data`."""
+        findings = []
+        for number, _ in candidates:
+            if number >= len(_TRIGGERS):
+                findings += _occurrences(*self._spellings[number - len(_TRIGGERS)], data)
+            elif number == _WRAPPED:
+                joined = data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n ")
+                inside = self._bound(joined, self._triggers.hits(joined))
+                findings += [found._replace(start=0, end=len(data)) for found in inside]
+        return findings
+
+    def confirm(self, data: bytes, candidates: Candidates, detectors: frozenset[str]) -> list[Finding]:
+        findings = self._bound(data, candidates) if candidates else []
         if detectors:
-            for number, end in self._shapes.hits(data):
-                detector, _, length = _TRIGGERS[number]
-                if detector.name in detectors and (finding := detector.confirm(data, end - length)):
-                    findings.append(finding)
+            for number, end in candidates:
+                if 0 <= number < len(_TRIGGERS):
+                    detector, _, length = _TRIGGERS[number]
+                    if detector.name in detectors and (finding := detector.confirm(data, end - length)):
+                        findings.append(finding)
             for name, pattern in self._patterns.items():
                 if name in detectors:
                     matches = (found for found in pattern.find(data) if not self._in_marker(data, found))
@@ -79,7 +89,7 @@ class Scanner:
         return findings
 
     def _in_marker(self, data: bytes, found: Finding) -> bool:
-        """A pattern such as `password=(?P<secret>.+)` matches what redaction put there, which is no finding."""
+        """A pattern such as `password=(?P<secret>.+)` matches what redaction put there."""
         start = data.rfind(marker(""), max(0, found.start - 80), found.start + len(marker("")))
         return 0 <= start <= found.start and any(
             data.startswith(text, start) and found.end <= start + len(text)

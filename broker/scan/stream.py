@@ -24,7 +24,7 @@ _CONTINUES = re.compile(WRAPPED_LINE.encode())
 class StreamScanner:
     """Findings are placed from the start of the stream. After `finish` it starts on a new one."""
 
-    __slots__ = ("_by_line", "_detectors", "_held", "_offset", "_scanner", "_window")
+    __slots__ = ("_by_line", "_detectors", "_held", "_offset", "_quiet", "_scanner", "_window")
 
     def __init__(self, scanner: Scanner, detectors: frozenset[str], *, by_line: bool = True) -> None:
         """Unless `by_line`, the full length is always held, so a finding is seen with what follows it."""
@@ -33,6 +33,7 @@ class StreamScanner:
         self._detectors = detectors
         self._window = b""  # some context, then the held bytes
         self._offset = 0  # of the window, in the stream
+        self._quiet = 0  # up to here in the stream, the window has no candidates
         self._held = 0
 
     def feed(self, data: bytes) -> tuple[int, list[Finding]]:
@@ -53,19 +54,21 @@ class StreamScanner:
 
     def peek(self) -> list[Finding]:
         """Bound secrets that are whole within the held bytes."""
-        return self._scanner.bound(self._window) if self._held else []
+        return self._scanner.find(self._window, frozenset()) if self._held else []
 
     def finish(self) -> list[Finding]:
         window, held = self._window, self._held
         findings = self._scan(window, len(window) - held, len(window)) if held else []
-        self._window, self._offset, self._held = b"", 0, 0
+        self._window, self._offset, self._quiet, self._held = b"", 0, 0, 0
         return findings
 
     def _scan(self, window: bytes, start: int, end: int) -> list[Finding]:
+        candidates = self._scanner.candidates(window, self._quiet - self._offset)
+        self._quiet = 0 if candidates else self._offset + len(window)
         # A shape that begins in the held part waits: its last bytes may yet show it to be an example.
         return [
             finding._replace(start=finding.start + self._offset, end=finding.end + self._offset)
-            for finding in self._scanner.find(window, self._detectors)
+            for finding in self._scanner.confirm(window, candidates, self._detectors)
             if finding.credential or (finding.start < end and finding.end > start)
         ]
 

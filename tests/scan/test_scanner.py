@@ -65,7 +65,7 @@ def test_bound_secrets_in_every_spelling(spelling):
     for name, secret in (("key", KEY), ("awkward", AWKWARD), ("longest", LONGEST)):
         spelled = SPELLINGS[spelling]
         assert {finding.credential for finding in SCANNER.find(spelled(secret), frozenset())} == {name}
-        assert SCANNER.bound(spelled(secret[:-2] + "~~")) == SCANNER.bound(spelled("~~" + secret[2:])) == []
+        assert found(spelled(secret[:-2] + "~~")) == found(spelled("~~" + secret[2:])) == set()
 
 
 @pytest.mark.parametrize("around", ["{}", 'k="{}",', "line\\n{}\\n", "a%3D{}%26", "\0{}\0", "x {} x"])
