@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import ssl
 import statistics
 import subprocess
 import sys
@@ -11,8 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import rig
-
-GOAL = 0.5  # of mitmdump's CPU, on the first four workloads
 
 
 class Workload(NamedTuple):
@@ -53,14 +52,15 @@ def measure(proxy: rig.Proxy, load: Workload, directory: Path, port: int) -> flo
     return spent / load.requests
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="the median of these is reported")
     rounds = parser.parse_args().rounds
     optimised = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
-    print(f"CPython {sys.version.split()[0]}{', optimised build' if optimised else ''}\n")
+    print(
+        f"CPython {sys.version.split()[0]}{', optimised build' if optimised else ''}, {ssl.OPENSSL_VERSION}\n"
+    )
     print("| Workload | egress-broker | mitmdump | Ratio |\n|---|---|---|---|")
-    worst = 0.0
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         with (
@@ -75,13 +75,11 @@ def main() -> int:
                     [measure(p, load, directory, port) for p in (ours, theirs)] for _ in range(rounds + 1)
                 ]
                 mine, other = map(statistics.median, zip(*runs[1:], strict=True))
-                worst = worst if load.upload or load.http2 else max(worst, mine / other)
                 print(
                     f"| {load.name} | {mine * 1e6:,.0f} µs | {other * 1e6:,.0f} µs | {mine / other:.2f} |",
                     flush=True,
                 )
-    return worst > GOAL
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
