@@ -5,6 +5,7 @@ one. Each request inside is judged, and can be told why it failed.
 """
 
 import asyncio
+import ssl
 from typing import Protocol
 
 from mitmproxy import connection, http
@@ -24,6 +25,7 @@ from broker.proxy.streams import ClientStream
 _TURN_AWAY_SECONDS = 2
 _TLS_RECORD = b"\x16"
 _HTTP2_PREFACE = b"PRI * "
+_NO_SERVER = connection.Server(address=None)  # upstream connections are pooled, and belong to no flow
 
 
 class _Codec(Handler, Protocol):
@@ -166,11 +168,10 @@ class Session:
 
     def _secured(self, failure: Exception | None) -> None:
         assert self.tunnel
+        if isinstance(failure, ssl.SSLError):  # as opposed to a spare connection that the client gave up
+            reason = f"TLS failed ({failure.reason}); does the client trust the CA?"
+            self.record(Denial(Code.EGRESS_PROTOCOL_INVALID, reason))
         if failure:
-            detail = getattr(failure, "reason", None) or failure
-            self.record(
-                Denial(Code.EGRESS_PROTOCOL_INVALID, f"TLS failed ({detail}); does the client trust the CA?")
-            )
             self.link.close()
             return
         client = self._client
@@ -188,6 +189,3 @@ class Session:
             codec = Http1Server(self, self.link)
         self._codec = codec
         self.link.attach(codec, unread)
-
-
-_NO_SERVER = connection.Server(address=None)  # upstream connections are pooled, and belong to no flow

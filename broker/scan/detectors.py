@@ -12,7 +12,7 @@ from broker.scan.tokens import SHAPES, Shape
 LONGEST_TOKEN = 8192
 _PEEK = 12  # characters of a token's body in its trigger; open-ended, it would fire on every byte
 
-_EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|EXAMPLE|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
+_EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
 _WORDS = re.compile(
     rb"(?:[._/-]*+(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z])|\d{1,4}+(?=[._/-]))){3,}+[._/-]*\d{0,4}"
 )

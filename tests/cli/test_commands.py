@@ -81,3 +81,21 @@ def test_env_stays_text_in_a_shell_and_holds_no_secret(cli):
 def test_serve_says_why_it_cannot_start(start, policy, arguments, words):
     broker = start(policy, *arguments, wait=False)
     assert (broker.process.wait(30), words in broker.log) == (2, True), broker.log
+
+
+def test_env_covers_clients_that_each_read_their_own_variables(cli, tmp_path):
+    values = json.loads(cli("env", "--policy", "p.yaml", "--state-dir", "state", "--format", "json").stdout)
+    for name in [
+        "PIP_CERT",
+        "SSL_CERT_FILE",
+        "CARGO_HTTP_CAINFO",
+        "NODE_EXTRA_CA_CERTS",
+        "DENO_CERT",
+        "GIT_SSL_CAINFO",
+        "AWS_CA_BUNDLE",
+    ]:
+        assert values[name] == str(tmp_path / "state/ca.pem")
+    assert f"-Djavax.net.ssl.trustStore={tmp_path}/state/ca.p12" in values["JAVA_TOOL_OPTIONS"].split()
+    assert (values["https_proxy"], values["HTTP_PROXY"], values["NO_PROXY"]) == (
+        "http://127.0.0.1:3128",
+    ) * 2 + ("",)
