@@ -6,6 +6,7 @@ arrived with the CONNECT, and does not say whether the peer sent close_notify.
 
 import asyncio
 import contextlib
+import logging
 import select
 import socket
 import ssl
@@ -15,6 +16,8 @@ from typing import Protocol, cast
 
 _HIGH_WATER = 256 * 1024
 _LINGER_SECONDS = 15
+
+log = logging.getLogger(__name__)
 
 
 class Handler(Protocol):
@@ -56,7 +59,7 @@ class Link(asyncio.Protocol):
             data, self._waiting = self._waiting, b""
             ended = self._clean
             if data:
-                handler.received(data)
+                self._deliver(data)
             if ended is not None and self._handler is handler:
                 handler.ended(ended)
 
@@ -199,9 +202,17 @@ class Link(asyncio.Protocol):
 
     def _deliver(self, data: bytes) -> None:
         if self._handler:
-            self._handler.received(data)
+            self._guard(self._handler.received, data)
         elif not self.closing:
             self._waiting += data
+
+    def _guard(self, call: Callable[..., None], *arguments: bytes) -> None:
+        """A handler that has raised is in an unknown state. Ending the link fails whatever waits on it."""
+        try:
+            call(*arguments)
+        except Exception:
+            log.exception("dropping a connection")
+            self.abort(reset=True)
 
     def _end(self, clean: bool) -> None:
         if self._clean is None:
@@ -239,4 +250,4 @@ class Link(asyncio.Protocol):
 
     def _tell_drained(self) -> None:
         if self._handler and not self.congested:
-            self._handler.drained()
+            self._guard(self._handler.drained)
