@@ -5,7 +5,6 @@ from collections.abc import Callable
 from mitmproxy import http
 
 from broker.chain import Code, Denial, review_of
-from broker.policy.judge import RuleDenial
 
 
 class Addresses:
@@ -17,13 +16,7 @@ class Addresses:
     def request(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
         target, terms = review.allowed()
-        try:
-            review.snapshot.judge.addresses(
-                flow.request.data.method.decode(), target, terms, review.addresses
-            )
-        except RuleDenial as denial:
-            review.rule = denial.rule.id
-            raise
+        review.snapshot.judge.addresses(flow.request.data.method.decode(), target, terms, review.addresses)
         for address in review.addresses:
             if self._is_own(address, target.port):
                 raise Denial(Code.DESTINATION_DENIED, f"port {target.port} of {address} is the broker's own")

@@ -4,7 +4,6 @@ from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
 from broker.policy.hosts import DEFAULT_PORTS, Target, split_authority
-from broker.policy.judge import RuleDenial
 
 
 class Destination:
@@ -17,11 +16,7 @@ class Destination:
         except ValueError as error:
             raise Denial(Code.DESTINATION_DENIED, f"the destination is unclear: {error}") from None
         data.scheme, data.host, data.port = target.scheme.encode(), target.host, target.port
-        try:
-            terms = review.terms = review.snapshot.judge.request(data.method.decode(), target)
-        except RuleDenial as denial:
-            review.rule = denial.rule.id
-            raise
+        terms = review.terms = review.snapshot.judge.request(data.method.decode(), target)
         review.rule, review.limits = terms.rule.id, terms.limits
 
 

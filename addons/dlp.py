@@ -7,6 +7,7 @@ from mitmproxy import http
 from addons.watch import BodyWatch, Watch, within
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.inspection import SlowInspector
+from broker.chain.messages import STRUCTURAL
 from broker.credentials import placeholders
 from broker.scan.findings import Finding
 from broker.scan.redaction import Redactor
@@ -18,7 +19,6 @@ MAX_REDACTIONS = 10_000
 # Formats with length prefixes, which a replacement of another length would break.
 _BINARY_TYPES = (b"octet-stream", b"protobuf", b"grpc", b"msgpack", b"cbor", b"x-git-", b"pdf", b"thrift")
 _DIGESTS = (b"content-md5", b"digest", b"content-digest", b"x-amz-content-sha256")
-_NEVER_REDACTED = (b"host", b"content-length", b"content-type", b"content-encoding")
 
 
 class Dlp:
@@ -82,7 +82,7 @@ def _redact_head(watch: Watch, data: http.RequestData) -> None:
         + b"&".join(name + sign + redact(value, "form", "query") for name, sign, value in parameters)
     )
     data.headers.fields = tuple(
-        (name, value if name.lower() in _NEVER_REDACTED else redact(value, "text", "headers"))
+        (name, value if name.lower() in STRUCTURAL else redact(value, "text", "headers"))
         for name, value in data.headers.fields
     )
 

@@ -3,14 +3,12 @@
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.chain.messages import Fields, by_name, hop_by_hop, tokens, without
+from broker.chain.messages import STRUCTURAL, Fields, by_name, hop_by_hop, tokens, without
 
 # An upstream is offered only encodings that can be scanned as they stream.
 _STREAMABLE = (b"gzip", b"deflate", b"br", b"identity")
 _OFFERS = {b"accept-encoding": _STREAMABLE, b"grpc-accept-encoding": (b"gzip", b"deflate", b"identity")}
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-# RFC 9110 6.5.1. A server that merged such a trailer into the head would read the request another way.
-_HEAD_ONLY = frozenset({b"host", b"content-length", b"content-encoding", b"content-type"})
 
 
 class HeaderRules:
@@ -73,5 +71,6 @@ def _not_for_the_sandbox(values: dict[bytes, bytes]) -> set[bytes]:
 
 
 def _clean_trailers(trailers: http.Headers) -> None:
-    dropped = _not_for_the_sandbox(by_name(trailers.fields)) | _HEAD_ONLY
+    # RFC 9110 6.5.1. A peer that merged a structural trailer into the head would read it another way.
+    dropped = _not_for_the_sandbox(by_name(trailers.fields)) | STRUCTURAL
     trailers.fields = tuple(without(trailers.fields, dropped))

@@ -5,10 +5,9 @@ import re
 from mitmproxy import http
 
 from broker.chain import Code, Denial, review_of
-from broker.chain.messages import MAX_HEAD_BYTES, Fields, is_token, size_of, well_formed
+from broker.chain.messages import CONTENT_LENGTH, MAX_HEAD_BYTES, Fields, is_token, size_of, well_formed
 
 _PATH = re.compile(rb"/[^\x00-\x20\x7f#]*")
-_LENGTH = re.compile(rb"[0-9]{1,18}")
 
 
 def _check(fields: Fields, extra: int = 0) -> None:
@@ -33,7 +32,7 @@ class WellFormed:
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has more than one Host header")
         if b"host" not in values and data.http_version == b"HTTP/1.1":
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has no Host header")
-        if not _LENGTH.fullmatch(values.get(b"content-length", b"0")):
+        if not CONTENT_LENGTH.fullmatch(values.get(b"content-length", b"0")):
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "Content-Length is not one number")
         if values.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the only transfer coding accepted is chunked")

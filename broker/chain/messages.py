@@ -6,13 +6,16 @@ from collections.abc import Iterable, Sequence
 
 from mitmproxy import http
 
-from broker.scan.codings import decoder_for
+from broker.scan.codings import decode_within, decoder_for
 
 type Fields = Sequence[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
 READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
 SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
+CONTENT_LENGTH = re.compile(rb"[0-9]{1,18}")
+# The fields that say where a request goes and how its body is read.
+STRUCTURAL = frozenset({b"host", b"content-length", b"content-encoding", b"content-type"})
 
 _TOKEN_BYTES = b"!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -22,7 +25,7 @@ _HOP_BY_HOP = frozenset(
     b"proxy-connection proxy-authorization proxy-authenticate".split()
 )
 # Naming these in Connection must not strip them, or the next hop would read the body another way.
-_ESSENTIAL = frozenset({b"host", b"content-length", b"content-encoding", b"content-type", b"grpc-encoding"})
+_ESSENTIAL = STRUCTURAL | {b"grpc-encoding"}
 
 
 class BodyUnavailable(RuntimeError):
@@ -50,12 +53,10 @@ class _Strict(http.Message):
         )
         if decoder is None:
             return raw
-        content = bytearray()
-        for piece in decoder.feed(raw):
-            content += piece
-            if len(content) > READABLE_BYTES:
-                raise BodyUnavailable("this body unpacks to too much to read whole; use an inspector")
-        return bytes(content)
+        content = decode_within(decoder, raw, READABLE_BYTES)
+        if content is None:
+            raise BodyUnavailable("this body unpacks to too much to read whole; use an inspector")
+        return content
 
 
 class Request(_Strict, http.Request):

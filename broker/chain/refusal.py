@@ -12,6 +12,10 @@ from broker.codes import Code, Denial
 _GRPC_STATUS = {400: 3, 401: 16, 403: 7, 413: 8, 429: 8, 502: 14, 503: 14, 504: 4}
 
 
+def status_at_proxy(code: Code) -> int:
+    return 407 if code is Code.UNAUTHORIZED else code.status
+
+
 class Refusal:
     def __init__(self, review: Review, denial: Denial) -> None:
         self.code = denial.code
@@ -27,10 +31,9 @@ class Refusal:
             self._fields.append((b"Retry-After", b"%d" % denial.retry_after))
 
     def response(self) -> http.Response:
-        status = self.code.status
+        status = status_at_proxy(self.code)
         fields = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(self._envelope))]
-        if self.code is Code.UNAUTHORIZED:
-            status = 407
+        if status == 407:
             fields.append((b"Proxy-Authenticate", b'Basic realm="egress-broker"'))
         response = make_response(status, self.code.text.encode(), b"HTTP/1.1", fields + self._fields)
         response.data.content = self._envelope

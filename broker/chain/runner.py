@@ -27,6 +27,7 @@ from broker.observe.audit import AuditLog
 from broker.observe.masking import mask_all_logs
 from broker.observe.metrics import Metrics
 from broker.policy.hosts import join_authority
+from broker.policy.judge import RuleDenial
 from broker.scan.findings import ScanError, UnpacksTooFar
 
 RESOLVE = object()  # the place in a chain at which the host looks up the name
@@ -262,6 +263,8 @@ class Chain:
         _run(self._message, review)
 
     def denial_for(self, review: Review, error: BaseException) -> Denial:
+        if isinstance(error, RuleDenial):
+            review.rule = error.rule.id
         if isinstance(error, Denial):
             return error
         if isinstance(error, ScanError):

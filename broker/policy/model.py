@@ -11,7 +11,7 @@ from broker.policy.hosts import Target
 from broker.scan.patterns import Pattern
 
 PLACEHOLDER_PREFIX = "scrydon_secret_"
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,13 @@ a denial cuts the stream, and the last byte of a declared length always waits fo
 """
 
 import asyncio
-import re
 from typing import TYPE_CHECKING
 
 from mitmproxy import http
 
 from broker.chain import messages
 from broker.chain.inspection import Work
-from broker.chain.messages import MAX_HEAD_BYTES, READABLE_BYTES, Fields
+from broker.chain.messages import CONTENT_LENGTH, MAX_HEAD_BYTES, READABLE_BYTES, Fields
 from broker.chain.refusal import Refusal
 from broker.chain.spool import PIECE, Spool
 from broker.codes import Code, Denial
@@ -26,8 +25,6 @@ HOLD_BYTES = 2**20
 HOLD_PAUSE = 0.05
 HOLD_LONGEST = 1.0
 MAX_INTERIM = 16
-
-_LENGTH = re.compile(rb"[0-9]{1,18}")
 
 
 def _check(fields: Fields, reason: bytes = b"") -> None:
@@ -92,7 +89,7 @@ class Delivery:
 
     def _check_framing(self, status: int, values: dict[bytes, bytes], version: bytes) -> None:
         length = values.get(b"content-length")
-        if status < 100 or not version or (length is not None and not _LENGTH.fullmatch(length)):
+        if status < 100 or not version or (length is not None and not CONTENT_LENGTH.fullmatch(length)):
             raise Denial(Code.EGRESS_FAILED, "the response's status, version or Content-Length is malformed")
         if values.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
             raise Denial(Code.EGRESS_FAILED, "the response has a transfer coding other than chunked")

@@ -13,7 +13,7 @@ from mitmproxy import http
 
 from broker.chain.inspection import Work
 from broker.chain.messages import Fields, make_headers, make_response
-from broker.chain.refusal import Refusal
+from broker.chain.refusal import Refusal, status_at_proxy
 from broker.chain.review import Tunnel
 from broker.chain.spool import Reservation
 from broker.codes import Code, Denial
@@ -176,7 +176,7 @@ class Exchange:
             return
         denial = self.chain.denial_for(self.review, error)
         if not (self.delivery and self.delivery.started):
-            self.review.status = 407 if denial.code is Code.UNAUTHORIZED else denial.code.status
+            self.review.status = status_at_proxy(denial.code)
             self.review.response_bytes = 0
         self.conclude(denial)
 

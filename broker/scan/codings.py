@@ -158,3 +158,14 @@ def decoder_for(content_encoding: bytes) -> Decoder | None:
         outer = _DECODERS[name.lower()]()
         decoder = _Stacked(outer, decoder) if decoder else outer
     return decoder
+
+
+def decode_within(decoder: Decoder, data: bytes, most: int) -> bytes | None:
+    """All of `data`, decoded. None if that is more than `most` bytes."""
+    content = bytearray()
+    for piece in decoder.feed(data):
+        content += piece
+        if len(content) > most:
+            return None
+    decoder.finish()
+    return bytes(content)

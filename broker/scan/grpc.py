@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from broker.scan.codings import decoder_for
+from broker.scan.codings import decode_within, decoder_for
 from broker.scan.findings import DecodeError
 
 _PREFIX = 5
@@ -47,13 +47,10 @@ class GrpcMessages:
         decoder = decoder_for(self._encoding)
         if decoder is None:
             raise DecodeError("a gRPC message is compressed, and no grpc-encoding says how")
-        content = bytearray()
-        for piece in decoder.feed(data):
-            content += piece
-            if len(content) > self._largest:
-                raise MessageTooLarge
-        decoder.finish()
-        return bytes(content)
+        content = decode_within(decoder, data, self._largest)
+        if content is None:
+            raise MessageTooLarge
+        return content
 
     def finish(self) -> None:
         if self._buffer:

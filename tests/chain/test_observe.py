@@ -77,6 +77,13 @@ def test_findings_are_masked_even_if_an_earlier_check_denies(start):
     assert not re.search(f"(?i){TOKEN}|{KEY}|{escaped}|ORION-1", json.dumps(records))
 
 
+def test_a_deny_rule_is_named_whether_it_matches_the_name_or_the_address(start, upstream, api):
+    deny = [{"id": "by-name", "host": "other.test"}, {"id": "by-address", "host": "127.0.0.0/8"}]
+    broker = start(policy_for(upstream.port, deny=deny))
+    assert [fetch(broker, host).code for host in ("other.test:443", api)] == ["DESTINATION_DENIED"] * 2
+    assert [record["rule"] for record in broker.records()] == ["by-name", "by-address"]
+
+
 def test_report_mode_says_what_would_be_denied(start, upstream, api):
     broker = start(policy_for(allow=[{"host": api, "dlp": {"action": "report"}}]))
     fetch(broker, api, "POST", body=TOKEN.encode())
