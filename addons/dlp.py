@@ -116,7 +116,7 @@ class _Body(SlowInspector):
                 watch.detectors,
                 self._report,
                 review.limits.scan_bytes,
-                form=syntax == "form",
+                form=review.escape is placeholders.for_query,
             )
             self._redactor = _redactor(watch, syntax, "body") if syntax and watch.action == "redact" else None
         if self._redactor:
