@@ -27,6 +27,8 @@ class Dlp:
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
         review.redactions = ()
+        if review.bodiless:
+            return
         watch = Watch(review, outbound=True)
         review.inspect_request(_Body(watch))
         if review.request_inspection.encoded:
@@ -48,7 +50,8 @@ class Dlp:
             ("query", query + b"\n\n" + query.replace(b"+", b"%20") if query.find(b"+") >= 0 else query),
         )
         find = SmallSearch(review.snapshot.scanner, watch.detectors, review.limits.scan_bytes).find
-        watch.head(lines, data.headers.fields, "header", find)
+        clean = watch.head(lines, data.headers.fields, "header", find)
+        review.head_is_clean = clean and watch.detectors >= review.snapshot.scanner.everything
         if data.trailers:
             watch.head((), data.trailers.fields, "trailer", find)
 

@@ -23,6 +23,8 @@ class Placeholders:
         fill(target.host.encode(), ("the host name",), check)
         placeholders.fill_target(data.path, check)
         placeholders.fill_headers(data.headers.fields, check)
+        if review.bodiless:
+            return
 
         # A secret of another length would break the framing of these.
         inspection = review.request_inspection

@@ -23,8 +23,10 @@ class RequestSize:
         review = review_of(flow)
         limits = review.limits
         declared = int(review.request_values.get(b"content-length", 0))
-        if declared:
-            _deny_body_on_get(flow)
+        bodiless = flow.request.data.method in (b"GET", b"HEAD")
+        review.bodiless = bodiless and not review.websocket
+        if declared and bodiless:
+            raise _unwanted_body(flow)
         if declared > limits.request_bytes:
             raise Denial(
                 Code.REQUEST_TOO_LARGE,
@@ -33,13 +35,12 @@ class RequestSize:
         _limit(review.request_inspection, limits.request_bytes, review)
 
     def request(self, flow: http.HTTPFlow) -> None:
-        if review_of(flow).body.size:
-            _deny_body_on_get(flow)
+        if review_of(flow).body.size and flow.request.data.method in (b"GET", b"HEAD"):
+            raise _unwanted_body(flow)
 
 
-def _deny_body_on_get(flow: http.HTTPFlow) -> None:
-    if flow.request.data.method in (b"GET", b"HEAD"):
-        raise Denial(Code.REQUEST_INVALID, f"a {flow.request.method} request cannot have a body")
+def _unwanted_body(flow: http.HTTPFlow) -> Denial:
+    return Denial(Code.REQUEST_INVALID, f"a {flow.request.method} request cannot have a body")
 
 
 class ResponseSize:

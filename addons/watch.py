@@ -55,11 +55,11 @@ class Watch:
         if len(recorded) < MAX_RECORDED and entry not in recorded:
             recorded.append(entry)
 
-    def head(self, lines: Lines, fields: Fields, kind: str, find: Find) -> None:
-        """`lines` are the parts of the first line, by name. All is scanned at once unless there is a hit."""
+    def head(self, lines: Lines, fields: Fields, kind: str, find: Find) -> bool:
+        """`lines` are the parts of the first line, by name. True if there is no finding at all."""
         whole = _text([text for _, text in lines], fields)
         if not (findings := find(whole)):
-            return
+            return True
         scanner, placed = self.review.snapshot.scanner, set()
         conceal = SmallSearch(scanner, scanner.everything).conceal
         places = [(place, b"", text) for place, text in lines]
@@ -68,6 +68,7 @@ class Watch:
                 placed.add(finding.detector)
                 self.act([finding], within(f"{place} {conceal(name.decode('latin-1'))[:64]}".strip(), trail))
         self.act([finding for finding, _ in findings if finding.detector not in placed], "head")
+        return False
 
 
 def _text(lines: list[bytes], fields: Fields) -> bytes:

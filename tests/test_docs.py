@@ -68,7 +68,7 @@ def test_addon_samples_load(tmp_path):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("policy.md", [*Limits.__slots__, *FORBIDDEN_HEADERS]),
+        ("policy.md", [*Limits.__struct_fields__, *FORBIDDEN_HEADERS]),
         ("scanning.md", list(GROUPS)),
         ("running.md", options("serve", "env")),
         ("authoring.md", options("init", "learn", "check", "explain", "test", "diff")),

@@ -1,7 +1,8 @@
 """The part of a diff that is about settings which hold for every request alike."""
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from broker.authoring.changes import Change, describe
 from broker.authoring.globs import Glob, examples

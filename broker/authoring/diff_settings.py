@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from broker.authoring.changes import Change, Changes, describe
 from broker.authoring.diff_globals import PER_PROCESS, global_changes, source_changes
@@ -16,7 +17,7 @@ from broker.policy.model import Credential, Limits, Policy, Terms
 from broker.scan.detectors import GROUPS
 
 _ACTIONS = ["block", "redact", "report"]  # from the tightest
-_PER_REQUEST = [name for name in Limits.__slots__ if name not in (*PER_PROCESS, "requests", "rate")]
+_PER_REQUEST = [name for name in Limits.__struct_fields__ if name not in (*PER_PROCESS, "requests", "rate")]
 
 
 def shared_settings(policy: Policy) -> object:

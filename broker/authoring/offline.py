@@ -5,13 +5,14 @@ import atexit
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote_from_bytes, urljoin
 
 from mitmproxy import connection, http
+from msgspec.structs import replace
 
 from broker.assemble import make_chain, open_log
 from broker.authoring.simulation import (

@@ -1,7 +1,8 @@
 """Example requests, built up from a plain one."""
 
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from broker.policy.cases import Request, Step
 from broker.policy.model import Rule

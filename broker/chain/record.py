@@ -39,7 +39,8 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
     sent_host = _host_as_sent(review)
     host = target.host if target else sent_host
     reason = denial.reason if denial else ""
-    if mask(together := f"{method} {sent_host} {path}") != together:
+    clean = searched and review.head_is_clean
+    if not clean and mask(together := f"{method} {sent_host} {path}") != together:
         method, path = mask(method), mask(path)
         if (masked := mask(sent_host)) != sent_host:
             reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())

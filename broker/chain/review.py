@@ -56,12 +56,14 @@ class Review:
     response_inspection: Inspection
 
     # Set by the addons.
+    bodiless = False  # any body is denied, so none needs inspecting
     target: Target | None = None
     terms: Terms | None = None
     rule = ""
     hops = 0  # redirects that led here
     delay = 0.0  # seconds to wait, under `rate`
     head_has_placeholder = False
+    head_is_clean = False  # every detector has searched it, and none found anything
     spots: Sequence[Spot] = ()  # the placeholders in the body, or in the current message
     redactions: Sequence[Edit] = ()  # the findings to take out of it
     escape: Escape | None = None  # how a secret is written there; None if it cannot be

@@ -6,11 +6,12 @@ import html
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from broker.policy.model import PLACEHOLDER_PREFIX
+from broker.scan import engine
 from broker.scan.findings import Edit
 
 PREFIX = PLACEHOLDER_PREFIX.encode()
@@ -19,6 +20,7 @@ _PLACEHOLDER = re.compile(PREFIX + rb"([A-Za-z0-9_]{1,%d})" % _LONGEST_NAME)
 _OPEN_ESCAPE = re.compile(rb"(?:%[0-9A-Fa-f]?|\\|\\u[0-9A-Fa-f]{0,3})\Z")
 _BEARER = re.compile(rb"(?i:bearer|token) +" + _PLACEHOLDER.pattern)
 _AUTHORIZATION = len(b"authorization")  # Basic hides a placeholder in base64
+_WORTH_A_GATE = 16 * 1024
 
 type Escape = Callable[[bytes], bytes]
 # Given a credential's name and the placements that describe where it stands, gives what to write there.
@@ -131,6 +133,11 @@ class Spot(NamedTuple):
     placements: tuple[str, ...]
 
 
+@cache
+def _gate() -> engine.Triggers:
+    return engine.Triggers([(PLACEHOLDER_PREFIX, engine.ONCE)], 1)
+
+
 class BodySearch:
     """Finds placeholders in a stream. After `finish` it starts on a new one."""
 
@@ -143,7 +150,8 @@ class BodySearch:
 
     def feed(self, data: bytes, *, last: bool = False) -> Iterator[Spot]:
         window, offset = self._tail + data, self._offset
-        position = window.find(PREFIX, max(0, self._searched - offset))
+        absent = len(window) > _WORTH_A_GATE and not _gate().hits(window)
+        position = -1 if absent else window.find(PREFIX, max(0, self._searched - offset))
         for match in _PLACEHOLDER.finditer(window, position) if position >= 0 else ():
             if match.end() == len(window) and not last:
                 break  # the name may go on

@@ -6,11 +6,12 @@ or a private address.
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from broker.codes import Code, Denial
 from broker.credentials.environment import placeholder_variables, proxy_variables
@@ -99,7 +100,9 @@ def bind(grant: Grant, base: Base) -> tuple[Policy, dict[str, bytes]]:
     try:
         own = _parse(grant.policy)
         credentials, secrets = _credentials(own, grant.secrets, base)
-        limits = _capped({name: getattr(own.limits, name) for name in Limits.__slots__}, base.ceilings)
+        limits = _capped(
+            {name: getattr(own.limits, name) for name in Limits.__struct_fields__}, base.ceilings
+        )
         limits = _capped(
             limits, {"requests": grant.budgets.requests, "deadline": grant.budgets.deadline_seconds}
         )

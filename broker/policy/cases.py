@@ -1,9 +1,10 @@
 """A policy's tests, as they are written under `tests`."""
 
-from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from broker.codes import Code
 from broker.policy import readers
@@ -21,24 +22,21 @@ type Body = str | bytes | Path | int  # text with stand-ins, bytes, a file, or s
 type Headers = tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     url: str
     method: str = "GET"
     headers: Headers = ()
     body: Body = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
+class Response(Struct, frozen=True):
     status: int = 200
     headers: Headers = ()
     body: Body = ""
     after: float = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     """What the sandbox and the upstream do."""
 
     request: Request
@@ -49,8 +47,7 @@ class Step:
     wait: float = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Expectation:
+class Expectation(Struct, frozen=True):
     """Of a step's last request. None is not checked."""
 
     place: Place
@@ -61,8 +58,7 @@ class Expectation:
     upstream: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Struct, frozen=True):
     name: str
     place: Place
     steps: tuple[tuple[Step, Expectation], ...]

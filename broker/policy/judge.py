@@ -4,10 +4,11 @@ import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any
+
+from msgspec.structs import replace
 
 from broker.codes import Code, Denial
 from broker.policy import paths
@@ -158,7 +159,7 @@ class Judge:
         settings: dict[str, Any] = {}
         for rule in reversed(rules):  # so that the first rule to set something has the last word
             settings |= rule.settings
-        limits = {key: settings.pop(key) for key in Limits.__slots__ if key in settings}
+        limits = {key: settings.pop(key) for key in Limits.__struct_fields__ if key in settings}
         return Terms(
             rules=rules,
             limits=replace(self._policy.limits, **limits),

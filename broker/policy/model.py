@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, cast
+
+from msgspec import Struct
 
 from broker.policy.addresses import Network
 from broker.policy.document import Place
@@ -16,8 +17,7 @@ PLACEHOLDER_PREFIX = "scrydon_secret_"
 MIB, GIB = 2**20, 2**30
 
 
-@dataclass(frozen=True, slots=True)
-class HostPattern:
+class HostPattern(Struct, frozen=True):
     """`host` is a name, an address, `*.name` or `*`. A scheme or port of None matches any."""
 
     scheme: str | None
@@ -39,8 +39,7 @@ class HostPattern:
         )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Rule:
+class Rule(Struct, frozen=True, eq=False):
     id: str
     place: Place
     host: HostPattern
@@ -49,7 +48,7 @@ class Rule:
     paths: re.Pattern[str] | None = None
     patterns: tuple[str, ...] = ()  # the paths as written
     has_own_id: bool = False
-    settings: Mapping[str, object] = field(default_factory=dict)  # by their names in `Terms` or `Limits`
+    settings: Mapping[str, object] = {}  # by their names in `Terms` or `Limits`
 
     def __str__(self) -> str:
         return f"rule {self.id!r} ({self.place.where})"
@@ -63,8 +62,7 @@ class Rule:
         return list(map(key_of_setting, self.settings))
 
 
-@dataclass(frozen=True, slots=True)
-class Rate:
+class Rate(Struct, frozen=True):
     requests: int
     seconds: float
 
@@ -73,8 +71,7 @@ class Rate:
         return self.requests * (1 if self.seconds >= seconds else math.ceil(round(seconds / self.seconds, 9)))
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(Struct, frozen=True):
     requests: int | None = None
     rate: Rate | None = None
     request_bytes: int = 64 * MIB
@@ -89,8 +86,7 @@ class Limits:
     connections: int = 2048
 
 
-@dataclass(frozen=True, slots=True)
-class Terms:
+class Terms(Struct, frozen=True):
     """The terms on which a request is allowed: global settings overlaid with its rules' own."""
 
     rules: tuple[Rule, ...]  # all that match, in order; empty only if the broker is report-only
@@ -116,13 +112,12 @@ class Terms:
 def key_of_setting(name: str) -> str:
     """As it is written in a rule."""
     name = {"budget": "requests", "pace": "rate"}.get(name, name)
-    if name in Limits.__slots__:
+    if name in Limits.__struct_fields__:
         return f"limits.{name}"
     return name.replace("_", ".") if name.startswith(("dlp_", "responses_")) else name
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(Struct, frozen=True):
     """Where a secret is read from. Exactly one of `env`, `file` and `command` is set."""
 
     directory: Path
@@ -132,8 +127,7 @@ class Source:
     written: str = ""  # the same for two copies of a policy in different folders
 
 
-@dataclass(frozen=True, slots=True)
-class Credential:
+class Credential(Struct, frozen=True):
     DEFAULT_AUTH: ClassVar[frozenset[str]] = frozenset({"bearer", "basic"})
 
     name: str
@@ -148,37 +142,35 @@ class Credential:
         return PLACEHOLDER_PREFIX + self.name
 
 
-@dataclass(frozen=True, slots=True)
-class Redirects:
+class Redirects(Struct, frozen=True):
     cross_host: str = "allowed"
     max_hops: int = 10
 
 
-@dataclass(frozen=True, slots=True)
-class HeaderRules:
+class HeaderRules(Struct, frozen=True):
     forbid: tuple[str, ...] = ()
     permit: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class ParentProxy:
+class ParentProxy(Struct, frozen=True):
     host: str
     port: int
     user: str | None = None
-    password: str | Source | None = field(default=None, repr=False)
+    password: str | Source | None = None
     resolves: bool = False
 
+    def __repr__(self) -> str:
+        return f"ParentProxy({self.host!r}, {self.port})"
 
-@dataclass(frozen=True, slots=True)
-class NetworkSettings:
+
+class NetworkSettings(Struct, frozen=True):
     allow_private: tuple[Network, ...] = ()
-    hosts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    hosts: Mapping[str, tuple[str, ...]] = {}
     ca_file: str | None = None  # the certificates themselves, as PEM
     parent_proxy: ParentProxy | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Policy:
+class Policy(Struct, frozen=True, eq=False):
     allow: tuple[Rule, ...]
     deny: tuple[Rule, ...]
     credentials: Mapping[str, Credential]

@@ -144,9 +144,11 @@ class Delivery:
             self._whole = self._exchange.buffered or (unframed and not self._events)
             if self._has_body and self._declared != 0 and not self._whole:
                 self._live = self._events or review.response_inspection.grpc
-                if self._live or not self._exchange.chain.reads_response(review):
-                    loop = self._exchange.gateway.loop
-                    self._timer = loop.call_later(0 if self._live else HOLD_PAUSE, self._tick, loop.time())
+                self._held_since = self._exchange.last_progress
+                if self._live:
+                    self._timer = self._exchange.gateway.loop.call_later(0, self._tick)
+                elif not self._exchange.chain.reads_response(review):
+                    self._exchange.gateway.moment.after(self, self._tick)
 
     def _upgrade(self, response: http.Response) -> None:
         from broker.proxy.websocket import Relay
@@ -159,16 +161,16 @@ class Delivery:
         self._relay = Relay(exchange, self._client.take_over(), upstream)
         self._relay.start()
 
-    def _tick(self, since: float) -> None:
+    def _tick(self) -> None:
         loop = self._exchange.gateway.loop
         now = loop.time()
-        paused = now - self._exchange.last_progress >= HOLD_PAUSE - 0.002 and not self._lane.busy
+        wait = HOLD_PAUSE / 2 if self._lane.busy else self._exchange.last_progress + HOLD_PAUSE - now
         if self.started or self._review.response_inspection.held_whole:
             return
-        if self._live or paused or now - since >= HOLD_LONGEST:
+        if self._live or wait < 0.002 or now - self._held_since >= HOLD_LONGEST:
             self._lane.add(step(self._pump))
         else:
-            self._timer = loop.call_later(HOLD_PAUSE / 2, self._tick, since)
+            self._timer = loop.call_later(wait, self._tick)
 
     def _data(self, data: bytes) -> Work:
         exchange, inspection = self._exchange, self._review.response_inspection
@@ -286,6 +288,7 @@ class Delivery:
     def stop(self) -> None:
         self._lane.close()
         self._held.close()
+        self._exchange.gateway.moment.forget(self)
         if self._timer:
             self._timer.cancel()
         if self._relay:

@@ -73,9 +73,7 @@ class Exchange:
             if websocket and b"transfer-encoding" in review.request_values:
                 raise Denial(Code.REQUEST_INVALID, "a WebSocket handshake cannot have a body")
             self.chain.request_head(review)
-            self._watch_the_clock()
-            if self.done:
-                return
+            self.gateway.moment.after(self, self._watch_the_clock)
             if review.answered_by:
                 self._answer()
             elif expects:
@@ -191,6 +189,7 @@ class Exchange:
             reservation.resize(0)
         self.gateway.active.discard(self)
         self._lane.close()
+        self.gateway.moment.forget(self)
         if self._timer:
             self._timer.cancel()
         forwarding, delivery = self.forwarding, self.delivery

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from broker.chain.runner import Chain
 from broker.codes import Code, Denial
 from broker.proxy.dialer import Dialer
+from broker.proxy.moment import Moment
 from broker.proxy.pool import Pool
 from broker.proxy.resolver import Resolver
 
@@ -19,6 +20,7 @@ class Gateway:
         self.resolver = resolver or Resolver()
         self.pool = Pool(dialer or Dialer())
         self.loop = asyncio.get_running_loop()
+        self.moment = Moment(self.loop)
         self.active: set[Exchange] = set()
         self.closing = False
         chain.metrics.gauge(

@@ -30,11 +30,14 @@ class Lane:
         self._on_error = self._on_change = _ignore  # frees the owner without waiting for the collector
 
     def _run(self) -> None:
-        on_error, self._running = self._on_error, True
+        on_error, jobs, busy, self._running = self._on_error, self._jobs, False, True
         try:
-            busy = self._work()
+            while jobs and not busy:
+                for _ in (job := jobs.popleft()):  # it stops to let others have a turn
+                    if busy := not self.closed:
+                        jobs.appendleft(job)
+                    break
         except BaseException as error:  # an addon may even call sys.exit
-            busy = False
             on_error(error)
         self._running = False
         if busy:
@@ -42,16 +45,6 @@ class Lane:
         if busy != self.busy:  # not before: while a backlog is worked off, its source must stay paused
             self.busy = busy
             self._on_change()
-
-    def _work(self) -> bool:
-        """True if a job stopped to let others have a turn."""
-        while self._jobs:
-            job = self._jobs.popleft()
-            for _ in job:
-                if not self.closed:
-                    self._jobs.appendleft(job)
-                return not self.closed
-        return False
 
 
 def _ignore(*_: object) -> None:

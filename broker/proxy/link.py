@@ -219,18 +219,18 @@ class Link(asyncio.Protocol):
             self.transport.write(self._outgoing.read())
 
     def _deliver(self, data: bytes) -> None:
-        if self._handler:
-            self._guard(self._handler.received, data)
-        elif not self.closing:
-            self._waiting += data
-
-    def _guard(self, call: Callable[..., None], *arguments: bytes) -> None:
-        """A handler that has raised is in an unknown state. Ending the link fails whatever waits on it."""
         try:
-            call(*arguments)
+            if self._handler:
+                self._handler.received(data)
+            elif not self.closing:
+                self._waiting += data
         except Exception:
-            log.exception("dropping a connection")
-            self.abort(reset=True)
+            self._drop()
+
+    def _drop(self) -> None:
+        """A handler that has raised is in an unknown state. Ending the link fails whatever waits on it."""
+        log.exception("dropping a connection")
+        self.abort(reset=True)
 
     def _end(self, clean: bool) -> None:
         if self._clean is None:
@@ -267,5 +267,8 @@ class Link(asyncio.Protocol):
         self._soon(self._tell_drained)
 
     def _tell_drained(self) -> None:
-        if self._handler and not self.congested:
-            self._guard(self._handler.drained)
+        try:
+            if self._handler and not self.congested:
+                self._handler.drained()
+        except Exception:
+            self._drop()

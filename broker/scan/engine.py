@@ -19,17 +19,22 @@ _SCRATCH = threading.Lock()  # a database has one scratch space, and any thread 
 
 
 class Triggers:
-    def __init__(self, expressions: Sequence[tuple[str, int]], most: int) -> None:
-        """Each expression comes with its flags. More than `most` hits in one scan is an error."""
+    def __init__(self, expressions: Sequence[tuple[str | tuple[str, ...], int]], most: int) -> None:
+        """Each expression comes with its flags. More than `most` hits in one scan is an error.
+
+        A tuple holds alternatives, which Hyperscan builds and runs faster apart than joined by `|`.
+        """
+        rows = [
+            (text.encode(), index, flags)
+            for index, (texts, flags) in enumerate(expressions)
+            for text in ((texts,) if isinstance(texts, str) else texts)
+        ]
         self._most = most
         self._database = hyperscan.Database()
         self._scan: Callable[..., object] = self._database.scan  # any buffer will do, despite its type
         try:
-            self._database.compile(
-                [text.encode() for text, _ in expressions],
-                ids=list(range(len(expressions))),
-                flags=[flags for _, flags in expressions],
-            )
+            texts, ids, flags = map(list, zip(*rows, strict=True))
+            self._database.compile(texts, ids=ids, flags=flags)
         except hyperscan.error as error:
             raise ValueError(str(error)) from None
 

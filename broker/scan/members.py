@@ -2,11 +2,15 @@
 
 import lzma
 import sys
-import zlib
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from broker.scan.findings import DecodeError
+
+if TYPE_CHECKING:  # zlib-ng has the same interface and twice the speed, but incomplete types
+    import zlib
+else:
+    from zlib_ng import zlib_ng as zlib
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -6,11 +6,15 @@ is many times faster than a regular expression that must be tried at every posit
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple, Protocol
+
+from broker.scan import engine
 
 KEEP = 4096  # the end of a block, which waits for the next one in case a region begins there
 _SPACE = ord(" ")
 _BEHIND = 64  # what an expression may look back on
+_WORTH_A_GATE = 8 * 1024
 
 
 def mask_of(**classes: str) -> bytes:
@@ -24,6 +28,9 @@ def mask_of(**classes: str) -> bytes:
 
 class Shape(Protocol):
     table: bytes
+
+    def may_start_in(self, data: bytes) -> bool:
+        """False only if no region does. It spares making a mask."""
 
     def find(self, data: bytes, mask: bytes, position: int, limit: int) -> tuple[list[bytes], int]:
         """The regions that lie from `position` to `limit`, and where the next one starts, or -1."""
@@ -40,6 +47,7 @@ class Run:
 
     With `goes_on`, the expression is needed only where one of those bytes follows the mask's own run.
     `series` matches further runs with only commas between them, and those stay in one piece.
+    `gate` is the needle as an expression for Hyperscan.
     """
 
     def __init__(
@@ -49,12 +57,21 @@ class Run:
         expression: re.Pattern[bytes],
         goes_on: set[int] | None = None,
         series: re.Pattern[bytes] | None = None,
+        gate: str = "",
     ) -> None:
+        self._gate_source = gate
         self._goes_on = goes_on
         self._series = series
         self.table = table
         self._needle = needle
         self._match = expression.match
+
+    @cached_property
+    def _gate(self) -> engine.Triggers:
+        return engine.Triggers([(self._gate_source, engine.ONCE)], 1)
+
+    def may_start_in(self, data: bytes) -> bool:
+        return len(data) < _WORTH_A_GATE or not self._gate_source or bool(self._gate.hits(data))
 
     def occurs_in(self, data: bytes) -> bool:
         return data.translate(self.table).find(self._needle) >= 0
@@ -88,6 +105,9 @@ class Words:
         self._search = re.compile(escape.encode()).search
         self._marker = marker
         self._context = context
+
+    def may_start_in(self, data: bytes) -> bool:
+        return True  # its layer has asked Hyperscan already
 
     def find(self, data: bytes, mask: bytes, position: int, limit: int) -> tuple[list[bytes], int]:
         whole: list[bytes] = []
@@ -145,14 +165,14 @@ class Regions:
         if limit - position < 512 and not last:
             self._carry = data
             return
-        mask, opened = data.translate(shape.table), None
+        mask, opened = data.translate(shape.table) if self.open or shape.may_start_in(data) else b"", None
         if self.open:
             start, position = position, shape.extend(data, mask, position)
             self.open = position > limit
             if self.open:
                 position = limit = shape.cut(data, limit)
             yield Found([data[start:position]], True, not self.open)
-        whole, start = ([], -1) if self.open else shape.find(data, mask, position, limit)
+        whole, start = ([], -1) if self.open or not mask else shape.find(data, mask, position, limit)
         if start > limit - 512 and start >= 0:
             limit = min(limit, start)
         elif start >= 0:

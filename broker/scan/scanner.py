@@ -24,6 +24,7 @@ _SHORTEST_STRETCH = 16  # the time that a hit takes would let a sandbox test gue
 _TAIL = 64  # pieces of a spelling that go to Hyperscan, which limits the length of an expression
 _LONGEST_TRIGGER = 32 * _TAIL
 _SHORTEST_TOKEN = 20
+_SMALL = _LONGEST_TRIGGER  # such data is searched from its start
 _WRAPPED = -1
 
 type Candidates = list[tuple[int, int]]  # which trigger, and where it ends
@@ -77,7 +78,11 @@ class Scanner:
         rest = memoryview(data)[start:] if start else data
         if (hits := self._hits(rest)) and start:
             hits = [(number, start + end) for number, end in hits]
-        has_breaks = self._spellings and (data.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0)
+        if not self._spellings:
+            return hits
+        # The parts of a head have an empty line between them, which no wrapped text has.
+        breaks = data.replace(b"\n\n", b"") if len(data) < _SMALL else data
+        has_breaks = breaks.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0
         return [*hits, (_WRAPPED, 0)] if has_breaks and _wrapped_lines().hits(rest) else hits
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:

@@ -8,6 +8,8 @@ from functools import cache
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+import pybase64
+
 from broker.scan.regions import Run, Words, mask_of
 
 _BASE64 = "A-Za-z0-9+/_-"
@@ -34,7 +36,8 @@ class Alphabet(NamedTuple):
 
 
 def _base64(text: bytes) -> bytes:
-    return binascii.a2b_base64(text.translate(_STANDARD_BASE64) if b"-" in text or b"_" in text else text)
+    standard = text.translate(_STANDARD_BASE64) if b"-" in text or b"_" in text else text
+    return pybase64.b64decode(standard, validate=True)
 
 
 def _base32(text: bytes) -> bytes:
@@ -58,7 +61,8 @@ def run_of(alphabet: Alphabet, shortest: int) -> Run:
     expression = rf"{one}*+(?:(?<={one}{{32}})(?:&#13;)?(?:{_BREAK})(?:[ \t]|\\t){{0,64}}+{one}++)*+"
     needle = b"a" * -(-shortest * 8 // alphabet.bits)
     series = re.compile(f"(?:,{one}{{{len(needle)},128}}+(?=,))++".encode())
-    return Run(mask_of(a=alphabet.members), needle, re.compile(expression.encode()), set(b"\r\n\\&,"), series)
+    table, gate = mask_of(a=alphabet.members), f"{one}{{{len(needle)}}}"
+    return Run(table, needle, re.compile(expression.encode()), set(b"\r\n\\&,"), series, gate)
 
 
 def unwrap(text: bytes) -> bytes:
@@ -73,7 +77,7 @@ class Escaping(NamedTuple):
     """`gate` is for Hyperscan, and says whether a block is worth searching."""
 
     name: str
-    gate: str
+    gate: str | tuple[str, ...]
     shape: Run | Words
     decode: Callable[[bytes], bytes]
 
@@ -104,7 +108,7 @@ def _from_backslashes(text: bytes) -> bytes:
 _HEX = "[0-9A-Fa-f]"
 PERCENT = Escaping(
     "percent",
-    f"%{_HEX}{{2}}{_URL}{{5}}|{_URL}{{5}}%{_HEX}{{2}}",
+    (f"%{_HEX}{{2}}{_URL}{{5}}", f"{_URL}{{5}}%{_HEX}{{2}}"),
     Words(f"%{_HEX}{{2}}", b"%", 0),
     _from_percent,
 )
@@ -112,12 +116,12 @@ FORM = PERCENT._replace(name="form", gate="[%+]", shape=Words("[%+]", b"%", 0))
 # Built-in detectors read \n and \" by themselves, so for them only escapes that hide a character count.
 JSON = Escaping(
     "JSON escapes",
-    rf"\\u00[0-7]|\\x{_HEX}{{2}}{_URL}{{4}}|{_URL}{{4}}\\/|\\/{_URL}{{4}}",
+    (r"\\u00[0-7]", rf"\\x{_HEX}{{2}}{_URL}{{4}}", rf"{_URL}{{4}}\\/", rf"\\/{_URL}{{4}}"),
     Words(rf"\\(?:u00[0-7]|x{_HEX}|/)", b"\\", 128),
     _from_backslashes,
 )
 ALL_JSON = JSON._replace(
-    gate=r'[ -~]{4}\\["/nrtux]|\\["/nrtux][ -~]{4}', shape=Words(r'\\["/nrtux]', b"\\", 128)
+    gate=(r'[ -~]{4}\\["/nrtux]', r'\\["/nrtux][ -~]{4}'), shape=Words(r'\\["/nrtux]', b"\\", 128)
 )
 UTF16 = Escaping(
     "UTF-16",
