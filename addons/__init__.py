@@ -6,11 +6,15 @@ from addons.addresses import Addresses
 from addons.budget import Budget
 from addons.destination import Destination
 from addons.dlp import Dlp
+from addons.emulate import Emulate
+from addons.exclusive import Exclusive
 from addons.header_rules import HeaderRules
 from addons.placeholders import Placeholders
 from addons.redirects import Redirects
 from addons.response_secrets import ResponseSecrets
+from addons.sign import Sign
 from addons.sizes import RequestSize, ResponseSize
+from addons.stamp import Stamp
 from addons.substitute import Substitute
 from addons.well_formed import WellFormed
 from addons.whole_pushes import WholePushes
@@ -30,13 +34,17 @@ def chain(
         Destination(),
         HeaderRules(),
         RequestSize(),
+        Emulate(),
+        Stamp(),
         Placeholders(),
+        Exclusive(),
         Dlp(),
         *custom,  # their response hooks run last, once the response has been scanned
         budget,
         RESOLVE,
         Addresses(is_own),
         Substitute(),
+        Sign(),
         ResponseSecrets(),
         Redirects(clock),
         ResponseSize(),

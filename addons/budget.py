@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.policy.model import Policy, Rate
+from broker.policy.model import Credential, Policy, Rate, Rule
 
 _GLOBAL = ""  # no rule has this id
 
@@ -24,17 +24,25 @@ class Budget:
         review = review_of(flow)
         _, terms = review.allowed()
         budgets = [(_GLOBAL, review.limits.requests), *([terms.budget] if terms.budget else ())]
-        for owner, size in budgets:
-            if size is not None and self._spent[owner] >= size:
-                whose = f"rule {owner!r}" if owner else "limits.requests"
-                raise Denial(
-                    Code.EGRESS_BUDGET_EXHAUSTED, f"the budget of {size} requests ({whose}) is spent"
-                )
+        self._check(budgets := budgets + _unpaid(review))
         if review.limits.rate or terms.pace:
             rates = [(_GLOBAL, review.limits.rate)] if review.limits.rate else []
             self._take_turn(review, rates + ([terms.pace] if terms.pace else []))
         for owner, _ in budgets:
             self._spent[owner] += 1
+
+    def websocket_message(self, flow: http.HTTPFlow) -> None:
+        """A stream spends from a credential's budget once, when it first uses that."""
+        self._check(budgets := _unpaid(review_of(flow)))
+        self._spent.update(owner for owner, _ in budgets)
+
+    def _check(self, budgets: list[tuple[str, int | None]]) -> None:
+        for owner, size in budgets:
+            if size is not None and self._spent[owner] >= size:
+                whose = owner if " " in owner else f"rule {owner!r}" if owner else "limits.requests"
+                raise Denial(
+                    Code.EGRESS_BUDGET_EXHAUSTED, f"the budget of {size} requests ({whose}) is spent"
+                )
 
     def _take_turn(self, review: Review, rates: list[tuple[str, Rate]]) -> None:
         """No window of a rate's length sees more than its number of requests start."""
@@ -54,5 +62,15 @@ class Budget:
 
     def left(self, policy: Policy) -> dict[tuple[str, ...], float]:
         """What remains of each budget, by rule id; the global one has an empty id."""
-        budgets = [(_GLOBAL, policy.limits.requests), *(rule.budget for rule in policy.allow if rule.budget)]
+        owners: list[Rule | Credential] = [*policy.allow, *policy.credentials.values()]
+        budgets = [(_GLOBAL, policy.limits.requests), *(each.budget for each in owners if each.budget)]
         return {(owner,): max(0, size - self._spent[owner]) for owner, size in budgets if size is not None}
+
+
+def _unpaid(review: Review) -> list[tuple[str, int | None]]:
+    budgets: list[tuple[str, int | None]] = []
+    for name, credential in review.wanted.items():
+        if credential.requests is not None and credential.budget and name not in review.paid:
+            review.paid += (name,)
+            budgets.append(credential.budget)
+    return budgets

@@ -16,9 +16,13 @@ class Destination:
         except ValueError as error:
             raise Denial(Code.DESTINATION_DENIED, f"the destination is unclear: {error}") from None
         data.scheme, data.host, data.port = target.scheme.encode(), target.host, target.port
-        terms = review.terms = review.snapshot.judge.request(data.method.decode(), target)
+        snapshot, method = review.snapshot, data.method.decode()
+        if snapshot.bindings.emulated:
+            review.emulated = snapshot.bindings.emulated_at(method, target)
+        judge = snapshot.judge.not_denied if review.emulated else snapshot.judge.request
+        terms = review.terms = judge(method, target)
         review.rule, review.limits = terms.rules[0].id if terms.rules else "", terms.limits
-        if not terms.rules:
+        if not terms.rules and not review.emulated:
             review.would_deny(Code.EGRESS_DENIED)
 
 

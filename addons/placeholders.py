@@ -7,7 +7,8 @@ from mitmproxy import http
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import Fields
 from broker.credentials import placeholders
-from broker.credentials.placeholders import BodySearch, Spot, fill
+from broker.credentials.placeholders import BodySearch, Spot
+from broker.policy.bindings import is_for, out_of_scope
 
 MAX_IN_BODY = 10_000
 
@@ -18,11 +19,11 @@ class Placeholders:
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         review, data = review_of(flow), flow.request.data
         target, terms = review.allowed()
-        review.head_has_placeholder, review.spots = False, ()
-        check = partial(_check_head, review)
-        fill(target.host.encode(), ("the host name",), check)
-        placeholders.fill_target(data.path, check)
-        placeholders.fill_headers(data.headers.fields, check)
+        review.head_has_placeholder, review.spots, review.wanted = False, (), {}
+        finder, check = review.snapshot.finder, partial(_check_head, review)
+        finder.fill(target.host.encode(), ("the host name",), check)
+        finder.fill_target(data.path, check)
+        finder.fill_headers(data.headers.fields, check)
         if review.bodiless:
             return
 
@@ -42,7 +43,7 @@ class Placeholders:
 
 def _deny_in_trailers(review: Review, fields: Fields) -> None:
     for name, value in fields:
-        fill(name + b": " + value, ("a trailer",), partial(_check_head, review))
+        review.snapshot.finder.fill(name + b": " + value, ("a trailer",), partial(_check_head, review))
 
 
 def _check_head(review: Review, name: str, placements: tuple[str, ...]) -> bytes:
@@ -55,24 +56,26 @@ def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
     target, terms = review.allowed()
     credential = review.policy.credentials.get(name)
     hint = "; to send it as plain text, set body_placeholders: text" if placements == ("body",) else ""
-    if credential is None or name not in review.snapshot.secrets:
+    if credential is None or not review.snapshot.slots[name].is_bound:
         why = "is optional and has no value" if credential else "is not defined"
         raise Denial(
             Code.UNKNOWN_CREDENTIAL_PLACEHOLDER, f"credential {name!r} in {placements[0]} {why}{hint}"
         )
-    for host in credential.hosts:
-        if host.matches(target) and (host.port or terms.any_port):
-            break
-    else:
+    if not is_for(credential, target, terms):
         raise Denial(
             Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} is not for {target.origin}{hint}"
         )
+    if (credential.methods or credential.paths) and (
+        why := out_of_scope(credential, review.flow.request.method, target)
+    ):
+        raise Denial(Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} {why}{hint}")
     if credential.auth.isdisjoint(placements):
         permitted = ", ".join(sorted(credential.auth))
         raise Denial(
             Code.CREDENTIAL_PLACEMENT_DENIED,
             f"credential {name!r} is in {placements[0]}, and its auth is [{permitted}]{hint}",
         )
+    review.wanted[name] = credential
 
 
 class _Body:
@@ -84,7 +87,7 @@ class _Body:
         self._spots: list[Spot] = []
 
     def feed(self, data: bytes) -> int:
-        self._search = self._search or BodySearch()
+        self._search = self._search or BodySearch(self._review.snapshot.finder)
         for spot in self._search.feed(data):
             self._accept(spot)
         return 0

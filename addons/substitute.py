@@ -12,8 +12,8 @@ from mitmproxy import http
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import with_length, without
 from broker.chain.review import Outbound
-from broker.credentials.placeholders import fill_headers, fill_target, splice
-from broker.policy.addresses import Reach, as_address, reach_of
+from broker.credentials.placeholders import splice
+from broker.policy.addresses import all_loopback
 from broker.policy.hosts import Target
 from broker.scan.codings import decoder_for
 from broker.scan.findings import Edit
@@ -27,9 +27,9 @@ class Substitute:
         target, _ = review.allowed()
         path, fields = data.path, without(data.headers.fields, (b"host",))
         if review.head_has_placeholder:
-            lookup = partial(_secret, review)
-            path = fill_target(path, lookup)
-            fields = fill_headers(fields, lookup)
+            finder, lookup = review.snapshot.finder, partial(_secret, review)
+            path = finder.fill_target(path, lookup)
+            fields = finder.fill_headers(fields, lookup)
 
         body, length = review.body.pieces, review.body.size
         if review.spots or review.redactions:
@@ -74,20 +74,20 @@ def _authority(as_sent: bytes, target: Target) -> bytes:
 
 
 def _secret(review: Review, name: str, _placements: tuple[str, ...] = ()) -> bytes:
+    """For AWS keys it is the key's id. The secret key only signs, at the next stage."""
+    value = review.snapshot.slots[name].value()
     if name not in review.credentials:
         target, _ = review.allowed()
-        if target.scheme != "https" and not _stays_on_this_machine(review):
+        if target.scheme != "https" and (
+            review.policy.network.parent_proxy or not all_loopback(review.addresses)
+        ):
             raise Denial(
                 Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} would travel over plain http"
             )
         review.credentials.append(name)
-    return review.snapshot.secrets[name]
-
-
-def _stays_on_this_machine(review: Review) -> bool:
-    addresses = [as_address(address) for address in review.addresses]
-    direct = review.policy.network.parent_proxy is None and bool(addresses)
-    return direct and all(address and reach_of(address) is Reach.LOOPBACK for address in addresses)
+    if value.key_id:
+        review.signer = name
+    return value.key_id.encode() or value.secret
 
 
 def _edits(review: Review) -> list[Edit]:

@@ -7,8 +7,9 @@ from pathlib import Path
 import addons
 from addons.budget import Budget
 from broker.chain.custom import CustomAddon, load_addons
+from broker.chain.reloading import ReloadingStore
 from broker.chain.runner import Chain
-from broker.chain.snapshot import ReloadingStore, Store
+from broker.chain.snapshot import Store
 from broker.codes import Code, Denial
 from broker.observe.audit import AuditLog
 from broker.observe.metrics import Metrics
@@ -52,13 +53,14 @@ def make_chain(
     """Its budgets are full, and its deadline runs from now."""
     budget = Budget(clock)
     stages = addons.chain(custom, budget, own_ports.includes, clock)
-    chain = Chain(stages, store, log, metrics, execution_id, clock)
+    chain = Chain(stages, store, log, metrics, execution_id, clock, own_ports.includes)
     metrics.gauge(
         "budget_remaining",
         "Requests left in each budget. The global one has an empty rule.",
         ["rule"],
         lambda: budget.left(store.state[0].policy),
     )
+    metrics.credentials(lambda: {name: not slot.failure for name, slot in store.state[0].slots.items()})
     metrics.gauge("ready", "1 if requests can be allowed.", [], lambda: {(): chain.not_ready() is None})
     metrics.gauge("audit_records_lost", "Denials that could not be logged.", [], lambda: {(): log.dropped})
     return chain

@@ -9,6 +9,7 @@ import pytest
 
 from broker.chain.custom import load_addons
 from broker.cli import main
+from broker.policy.credentials import CREDENTIALS
 from broker.policy.judge import FORBIDDEN_HEADERS
 from broker.policy.load import load_policy
 from broker.policy.model import Limits
@@ -69,6 +70,7 @@ def test_addon_samples_load(tmp_path):
     ("page", "names"),
     [
         ("policy.md", [*Limits.__struct_fields__, *FORBIDDEN_HEADERS]),
+        ("credentials.md", list(CREDENTIALS.schema["additionalProperties"]["properties"])),
         ("scanning.md", list(GROUPS)),
         ("running.md", options("serve", "env")),
         ("authoring.md", options("init", "learn", "check", "explain", "test", "diff")),

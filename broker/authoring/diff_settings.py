@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from broker.authoring.changes import Change, Changes, describe
+from broker.authoring.diff_credentials import use_changes
 from broker.authoring.diff_globals import PER_PROCESS, global_changes, source_changes
 from broker.authoring.diff_quotas import Quotas
 from broker.authoring.probes import Probe
@@ -130,6 +131,7 @@ class SettingsDiff:
         tight, loose = self._tight, self._loose
         step = self._allowed or next(map(request_under, loose.allow), None)
         changes = [*self.quotas.changes(), *source_changes(tight, loose, step, self._sent)]
+        changes += use_changes(tight, loose)
         for change in [*changes, *(global_changes(tight, loose, step) if step else ())]:
             self._changes.add(change)
 

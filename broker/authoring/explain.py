@@ -9,17 +9,24 @@ from broker.policy.model import Rule
 
 _SHOWN_BYTES = 2048
 _RESPONSE_STAGES = ("response_secrets", "redirects", "response_size")
-_NEVER_DENIES = ("whole_pushes",)
 _HOST = "proxy"  # the server around the chain, which keeps time and checks framing
 
 
 def trace(offline: Offline, outcome: Outcome, *, with_response: bool) -> list[dict[str, str]]:
     review, denial = outcome.review, outcome.denial
     culprit = (review.stage or _HOST) if denial else ""
+    bindings = review.snapshot.bindings
+    in_use = {
+        "emulate": review.emulated,
+        "stamp": bindings.stamped,
+        "exclusive": bindings.exclusive,
+        "sign": review.signer,
+        "whole_pushes": False,  # it never denies
+    }
     stages = [
         stage
         for stage in offline.stages
-        if stage not in _NEVER_DENIES and (with_response or stage == culprit or stage not in _RESPONSE_STAGES)
+        if in_use.get(stage, True) and (with_response or stage == culprit or stage not in _RESPONSE_STAGES)
     ]
     answered = hasattr(review, "response_inspection")
     in_body = answered and review.response_inspection.size > 0  # so every stage has passed the head
@@ -42,7 +49,7 @@ def trace(offline: Offline, outcome: Outcome, *, with_response: bool) -> list[di
 def deciding_rule(outcome: Outcome) -> Rule | None:
     if isinstance(outcome.denial, RuleDenial):
         return outcome.denial.rule
-    return outcome.review.terms.rules[0] if outcome.review.terms else None
+    return next(iter(outcome.review.terms.rules), None) if outcome.review.terms else None
 
 
 def _details(stage: str, outcome: Outcome) -> Iterator[str]:
@@ -63,6 +70,8 @@ def _details(stage: str, outcome: Outcome) -> Iterator[str]:
             yield f"spends from the budget of {review.limits.requests}"
         if terms.budget:
             yield f"spends from the budget of {terms.budget[1]} of rule {terms.budget[0]!r}"
+        for name in review.paid:
+            yield f"spends from the budget of {review.wanted[name].requests} of credential {name!r}"
         if outcome.delay:
             yield f"waits {outcome.delay:g}s"
     elif stage == "addresses":
@@ -70,7 +79,15 @@ def _details(stage: str, outcome: Outcome) -> Iterator[str]:
         if review.allowed()[0].host in review.policy.network.hosts:
             yield "fixed by network.hosts, whatever DNS answers"
     elif stage == "substitute":
-        yield from (f"credential {name!r}" for name in record["credentials"])
+        for name in record["credentials"]:
+            url = getattr(review.policy.credentials[name].provider, "token_url", None)
+            yield f"credential {name!r}" + (f", minted at {url}" if url else "")
+    elif stage == "stamp":
+        yield from (f"adds credential {name!r}" for name in record.get("stamped", ()))
+    elif stage == "sign":
+        yield f"with credential {review.signer!r}"
+    elif stage == "emulate" and review.emulated:
+        yield f"answers with {review.emulated.shown_as} as the token"
     elif stage == "redirects" and "redirectTarget" in record:
         yield f"to {record['redirectTarget']}"
     elif stage == review.answered_by:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote_from_bytes, urljoin
@@ -27,9 +28,11 @@ from broker.authoring.standins import StandIns
 from broker.chain import messages
 from broker.chain.custom import CustomAddon
 from broker.chain.review import Review, Tunnel
-from broker.chain.snapshot import Secrets, Store, make_snapshot
+from broker.chain.snapshot import Store, make_snapshot
 from broker.chain.spool import PIECE
 from broker.codes import Code, Denial
+from broker.credentials.sources import Secrets, failure
+from broker.credentials.values import Value
 from broker.observe.audit import AuditLog
 from broker.observe.metrics import Metrics
 from broker.policy.cases import Body, Headers, Request, Response, Step
@@ -81,7 +84,17 @@ class Offline:
         """By default every credential is bound, to its stand-in."""
         self.stand_ins = StandIns(policy.credentials, policy.patterns)
         self.custom = custom
-        self._store = Store(make_snapshot(policy, Secrets(secrets or self.stand_ins.values)))
+        roots, tokens, others = {}, {}, []
+        for name, credential in policy.credentials.items():
+            roots[name], token, earlier = self.stand_ins.secrets(credential)
+            tokens[name] = token
+            others += [(name, each) for each in (*earlier, *(token.searched if token else ()))]
+        if secrets:
+            roots = {name: Value(secret, (secret,)) for name, secret in secrets.items()}
+        self._store = Store(make_snapshot(policy, Secrets(roots), also_searched=others))
+        self._slots = self._store.state[0].slots
+        for name, slot in self._slots.items():  # so nothing is ever minted
+            slot.token, slot.renew_at, slot.usable_until, slot.doubt_after = tokens[name], inf, inf, inf
 
     def run(self, steps: Iterable[Step]) -> list[list[Outcome]]:
         """One life of a broker. For each step, the requests of its last attempt: one more per redirect."""
@@ -103,8 +116,13 @@ class Offline:
         for step in steps:
             if step.wait:
                 await asyncio.sleep(step.wait)
+            down = [slot for name in step.unavailable if (slot := self._slots.get(name))]
+            for slot in down:
+                slot.failure = failure(slot.credential, "its source fails")
             for _ in range(step.repeat):
                 hops = await self._attempt(step)
+            for slot in down:
+                slot.failure = None
             results.append(hops)
         return results
 

@@ -26,6 +26,13 @@ def broken_references(
         name = (rule := step.at("rule")).value
         if isinstance(name, str) and (name if policy else name.partition("#")[0]) not in ids:
             yield Problem(rule.place, f"no rule has the id {name!r}; {suggest(name, ids)}")
+        known = roots[0].at("credentials").entries()
+        for node in (
+            each for key in ("unavailable", "credentials", "emulated") for each in step.at(key).items()
+        ):
+            if isinstance(node.value, str) and node.value not in known:
+                hint = suggest(node.value, known) if known else "define it under `credentials`"
+                yield Problem(node.place, f"the policy has no credential {node.value!r}; {hint}")
         for key in step.entries().keys() & {"request", "response", "upstream", "redirects"}:
             for node in step.at(key).walk():
                 if isinstance(node.value, str) and "<" in node.value:

@@ -14,9 +14,9 @@ from broker.authoring.offline import Offline, Outcome
 from broker.authoring.writing import host_text, to_yaml
 from broker.chain.messages import by_name
 from broker.codes import Code
-from broker.credentials import placeholders
 from broker.policy import document
 from broker.policy.addresses import Reach, as_address, reach_of
+from broker.policy.bindings import out_of_scope
 from broker.policy.cases import Step
 from broker.policy.document import Node
 from broker.policy.hosts import Target, parse_url
@@ -74,6 +74,8 @@ def _note(outcome: Outcome, changed: bool) -> str:
         )
     elif "://" not in outcome.request.url:
         note = "Give the whole URL, with https:// or http://."
+    elif outcome.review.stage == "exclusive":
+        note = "Send the placeholder, and no credential of the sandbox's own."
     elif denial.code is Code.UNKNOWN_CREDENTIAL_PLACEHOLDER:
         note = "Define the credential under `credentials`."
     elif denial.code in (Code.EGRESS_BUDGET_EXHAUSTED, Code.EGRESS_TIMEOUT, Code.TIMEOUT):
@@ -145,18 +147,16 @@ def _guesses(outcome: Outcome, has_samples: bool) -> Iterator[Patch]:
 
 def _bindings(outcome: Outcome, target: Target) -> Iterator[Patch]:
     data, policy = outcome.review.flow.request.data, outcome.review.policy
-    used: list[tuple[str, tuple[str, ...]]] = []
-
-    def note(name: str, placements: tuple[str, ...]) -> bytes:
-        used.append((name, placements))
-        return b""
-
-    placeholders.fill_target(data.path, note)
-    placeholders.fill_headers(data.headers.fields, note)
-    for credential, placements in used:
+    for credential, placements in outcome.review.snapshot.finder.names_in(
+        data.path, data.headers.fields
+    ).items():
         if bound := policy.credentials.get(credential):
             if not any(host.matches(target) for host in bound.hosts):
                 yield {"credentials": {credential: {"hosts": [*map(str, bound.hosts), target.origin]}}}
+            elif bound.methods and (method := data.method.decode()) not in bound.methods:
+                yield {"credentials": {credential: {"methods": [*sorted(bound.methods), method]}}}
+            elif out_of_scope(bound, data.method.decode(), target):
+                yield {"credentials": {credential: {"paths": [*bound.patterns, outcome.record["path"]]}}}
             elif bound.auth.isdisjoint(placements):
                 yield {"credentials": {credential: {"auth": [*sorted(bound.auth), placements[0]]}}}
 

@@ -26,5 +26,7 @@ def carrying(text: str, placement: str, step: Step, upload: Step | None = None) 
     if kind == "path":  # an example has an x where its pattern has a wildcard
         url, found = re.subn(r"(?<=\w/)x(?=/|\Z)", text, request.url, count=1)
         return replace(step, request=replace(request, url=url if found else f"{url.rstrip('/')}/{text}"))
+    if kind == "sigv4":
+        text = f"AWS4-HMAC-SHA256 Credential={text}/20250101/us-east-1/s3/aws4_request"
     value = {"bearer": f"Bearer {text}", "basic": f"Basic <base64:user:{text}>"}.get(kind, text)
     return replace(step, request=replace(request, headers=((name or "authorization", value),)))

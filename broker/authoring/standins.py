@@ -8,11 +8,15 @@ from collections.abc import Iterable, Mapping
 
 from broker.authoring.samples import sample
 from broker.credentials.placeholders import basic_credentials
+from broker.credentials.values import Value
+from broker.policy.model import Aws, Credential
 from broker.policy.readers import suggest
 from broker.scan.patterns import Pattern
 
 _MARKS = re.compile(r"(<(?:secret|sample|base64|gzip):|>)")
 _MISSPELT = re.compile(r"(?i)<\s*(?:secrets?|samples?|b(?:ase)?64|gzip)\s*:")
+_PARTS = (".source", ".replaced", ".session_token")
+_KEY_ID = "STANDIN"
 
 
 class StandIns:
@@ -20,8 +24,20 @@ class StandIns:
         """`patterns` is None if they are not known. Samples are then left empty."""
         self._patterns = patterns
         self.values = {
-            name: b"standin" + hashlib.sha256(name.encode()).hexdigest()[:25].encode() for name in credentials
+            name + part: b"standin" + hashlib.sha256((name + part).encode()).hexdigest()[:25].encode()
+            for name in credentials
+            for part in ("", *_PARTS)
         }
+
+    def secrets(self, credential: Credential) -> tuple[Value, Value | None, list[bytes]]:
+        """What its source gives, what is minted with that, and earlier values that are still searched for."""
+        own, source, replaced, session = (self.values[credential.name + part] for part in ("", *_PARTS))
+        earlier = [replaced] if credential.rotates or credential.is_minted else []
+        if isinstance(credential.provider, Aws):
+            return Value(own, (own, session), key_id=_KEY_ID, session_token=session.decode()), None, earlier
+        if credential.is_minted:
+            return Value(source, (source,)), Value(own, (own,)), earlier
+        return Value(own, (own,)), None, earlier
 
     def expand(self, text: str) -> bytes:
         """Raises a ValueError for a name that the policy does not have."""
@@ -49,7 +65,8 @@ class StandIns:
         if mark == b"<sample:":
             return b"" if self._patterns is None else sample(name, self._patterns.get(name))
         if name not in self.values:
-            hint = suggest(name, self.values) if self.values else "define it under `credentials`"
+            known = [each for each in self.values if ("." in each) == ("." in name)]
+            hint = suggest(name, known) if known else "define it under `credentials`"
             raise ValueError(f"the policy has no credential {name!r}; {hint}")
         return self.values[name]
 

@@ -79,6 +79,10 @@ def _failures(step: Step, expected: Expectation, hops: list[Outcome], offline: O
     found = {finding["detector"] for finding in record.get("findings", ())}
     if expected.findings is not None and found != set(expected.findings):
         yield f"expected findings [{', '.join(expected.findings)}], got [{', '.join(sorted(found))}]"
+    if expected.credentials is not None and set(used := record["credentials"]) != set(expected.credentials):
+        yield f"expected credentials [{', '.join(expected.credentials)}], got [{', '.join(used)}]"
+    if expected.emulated not in (None, emulated := record.get("emulated")):
+        yield f"expected the broker to answer with {expected.emulated!r}, got {emulated or 'no such answer'}"
     if expected.delay is not None and not math.isclose(expected.delay, outcome.delay, abs_tol=0.001):
         yield f"expected a delay of {expected.delay:g}s, got {outcome.delay:g}s"
     if expected.upstream is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from broker.authoring.probes import Origin, origins
 from broker.codes import Denial
-from broker.policy.addresses import Reach, as_address, reach_of
+from broker.policy.addresses import all_loopback
 from broker.policy.document import Place, Problem
 from broker.policy.hosts import normalize_host
 from broker.policy.judge import Judge, RuleDenial
@@ -166,9 +166,7 @@ class _Survey:
             for rule in (*rules.allow, *rules.deny):
                 self._trust(rule)
         if is_open:
-            found = [as_address(address) for address in addresses]
-            local = bool(found) and all(address and reach_of(address) is Reach.LOOPBACK for address in found)
-            self._open[target.host].append((origin, target.scheme == "https" or local))
+            self._open[target.host].append((origin, target.scheme == "https" or all_loopback(addresses)))
 
     def _trust(self, rule: Rule) -> None:
         self._needed.add(rule)

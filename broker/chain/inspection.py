@@ -16,7 +16,7 @@ from broker.scan.codings import Decoder, decoder_for
 from broker.scan.findings import DecodeError
 from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc
 
-type Work = Iterator[None]
+type Work = Iterator[object]  # None to let others have a turn, or a future to wait for
 
 _SLICE = 256 * 1024
 _TURN_SECONDS = 0.002
@@ -177,7 +177,7 @@ class Inspection:
             yield from self._pause()
 
     def _pause(self) -> Work:
-        yield
+        yield None
         self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     def _pace(self, steps: Work) -> Work:

@@ -31,7 +31,7 @@ def _host_as_sent(review: Review) -> str:
 def audit_record(review: Review, denial: Denial | None, execution_id: str) -> dict[str, Any]:
     data, target, scanner = review.flow.request.data, review.target, review.snapshot.scanner
     # An allowed request with no findings has been searched through its encodings already.
-    searched = not (denial or review.notes or review.answered_by)
+    searched = not (denial or review.answered_by or (review.notes and review.notes.keys() != {"stamped"}))
     mask = scanner.mask if searched else SmallSearch(scanner, scanner.everything).conceal
     method = data.method.decode(errors="replace")
     path = data.path.partition(b"?")[0].decode(errors="replace")

@@ -13,7 +13,7 @@ from broker.chain.spool import Spool
 from broker.codes import Code
 from broker.credentials.placeholders import Escape, Spot
 from broker.policy.hosts import Target
-from broker.policy.model import Limits, Terms
+from broker.policy.model import Credential, Limits, Terms
 from broker.scan.findings import Edit
 
 
@@ -49,7 +49,7 @@ class Review:
 
     # Set by the runner.
     stage = ""  # the addon that is running, or that denied
-    answered_by = ""  # the user's addon that made the response itself
+    answered_by = ""  # the addon that made the response itself
     request_values: dict[bytes, bytes]  # header values by lower-case name
     response_values: dict[bytes, bytes]
     request_inspection: Inspection
@@ -62,6 +62,11 @@ class Review:
     rule = ""
     hops = 0  # redirects that led here
     delay = 0.0  # seconds to wait, under `rate`
+    emulated: Credential | None = None  # the one whose token endpoint this is
+    wanted: dict[str, Credential]  # those whose placeholders it holds
+    paid: tuple[str, ...] = ()  # those of them whose budgets it has spent from
+    signer = ""  # the one that holds AWS keys
+    signature = b""
     head_has_placeholder = False
     head_is_clean = False  # every detector has searched it, and none found anything
     spots: Sequence[Spot] = ()  # the placeholders in the body, or in the current message

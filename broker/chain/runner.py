@@ -6,7 +6,6 @@ steps. Whatever a step raises goes to `denial_for`, and every review ends with `
 """
 
 import logging
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +54,8 @@ def _run(hooks: Hooks, review: Review) -> None:
         review.stage = name
         trace[name] = None
         hook(flow)
+        if review.answered_by:
+            break
     review.stage = ""
 
 
@@ -79,9 +80,11 @@ class Chain:
         store: Store,
         audit: AuditLog,
         metrics: Metrics,
-        execution_id: str = "",
-        clock: Callable[[], float] = time.monotonic,
+        execution_id: str,
+        clock: Callable[[], float],
+        is_own: Callable[[str, int], bool],
     ) -> None:
+        self.is_own = is_own
         self.store = store
         self.audit = audit
         self.metrics = metrics
@@ -186,6 +189,8 @@ class Chain:
         if data.content is not content:
             self._take_content(review)
         custom_posts = self._check_head_again(review)
+        if review.answered_by:
+            return
         for piece in review.body.pieces():
             yield from review.request_inspection.feed(piece)
         if not (review.streaming or review.websocket):
@@ -253,8 +258,11 @@ class Chain:
             response.headers.pop("content-encoding", None)
         return _changes_response(self._custom_response, review) or rewritten
 
-    def message(self, review: Review, message: WebSocketMessage) -> Work:
-        """Judges a WebSocket message, and leaves what to send in `outbound_message`."""
+    def message(self, review: Review, message: WebSocketMessage, tokens: Callable[[Review], object]) -> Work:
+        """Judges a WebSocket message, and leaves what to send in `outbound_message`.
+
+        `tokens` gives a future to wait for, if a placeholder in it needs one minted.
+        """
         assert review.flow.websocket
         inspection = review.request_inspection if message.from_client else review.response_inspection
         content = message.content
@@ -266,7 +274,9 @@ class Chain:
             _run(self._custom_message, review)
             if message.content is not content:
                 yield from inspection.message(message.content)
-                review.flow.websocket.messages = [message]  # the other direction may have had a turn
+        if message.from_client and review.spots and (minted := tokens(review)):
+            yield minted
+        review.flow.websocket.messages = [message]  # the other direction may have had a turn
         review.outbound_message = message.content
         _run(self._message, review)
 

@@ -39,7 +39,9 @@ def _step(method: str, url: str, options: dict[str, Any]) -> "Step":
         addresses = tuple(map(cases.parse_address, options["resolves_to"]))
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--resolves-to") from None
-    return cases.Step(request, response, addresses, repeat=options["repeat"])
+    return cases.Step(
+        request, response, addresses, repeat=options["repeat"], unavailable=options["unavailable"]
+    )
 
 
 @click.command()
@@ -52,6 +54,7 @@ def _step(method: str, url: str, options: dict[str, Any]) -> "Step":
 @click.option(
     "--repeat", type=click.IntRange(1, 100_000), default=1, metavar="N", help="Explain the Nth try."
 )
+@click.option("--unavailable", multiple=True, metavar="NAME", help="A credential whose source fails.")
 @click.option("--status", type=click.IntRange(200, 999), metavar="CODE", help="A made-up response's status.")
 @click.option("--response-header", type=_header, multiple=True, metavar="'NAME: VALUE'", help="Its headers.")
 @click.option("--response-data", type=_body, metavar="TEXT|@FILE", help="Its body.")
@@ -70,6 +73,7 @@ def explain(policy: Path, method: str, url: str, addon: tuple[Path, ...], style:
     loaded = load_or_refuse(policy, style)
     offline = Offline(loaded.policy, custom)
     try:
+        offline.stand_ins.expand("".join(f"<secret:{name}>" for name in step.unavailable))
         outcome = offline.run([step])[0][-1]
     except ValueError as error:  # a stand-in for something that the policy does not have
         raise CannotAnswer(safe(error)) from None

@@ -3,7 +3,8 @@
 from pathlib import PurePosixPath
 from urllib.parse import quote, urlsplit
 
-from broker.policy.model import Policy
+from broker.credentials.aws import SECRET_KEY_STAND_IN
+from broker.policy.model import Aws, Policy
 
 JAVA_TRUST_STORE = "ca.p12"
 
@@ -32,7 +33,13 @@ def client_environment(
 
 
 def placeholder_variables(policy: Policy) -> dict[str, str]:
-    return {name: found.placeholder for found in policy.credentials.values() for name in found.env}
+    variables = {name: found.shown_as for found in policy.credentials.values() for name in found.env}
+    for found in policy.credentials.values():
+        if isinstance(found.provider, Aws):  # an SDK wants a secret key beside each key id
+            ids = [name for name in found.env if name.endswith("ACCESS_KEY_ID")]
+            names = [name.replace("ACCESS_KEY_ID", "SECRET_ACCESS_KEY") for name in ids]
+            variables |= dict.fromkeys(names, SECRET_KEY_STAND_IN)
+    return variables
 
 
 def proxy_variables(proxy_url: str, ca_path: str, *, own_loopback: bool = False) -> dict[str, str]:

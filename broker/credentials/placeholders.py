@@ -5,8 +5,8 @@ import binascii
 import html
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
@@ -16,9 +16,9 @@ from broker.scan.findings import Edit
 
 PREFIX = PLACEHOLDER_PREFIX.encode()
 _LONGEST_NAME = 101  # one more than a credential's name, so that a longer one is still unknown
-_PLACEHOLDER = re.compile(PREFIX + rb"([A-Za-z0-9_]{1,%d})" % _LONGEST_NAME)
 _OPEN_ESCAPE = re.compile(rb"(?:%[0-9A-Fa-f]?|\\|\\u[0-9A-Fa-f]{0,3})\Z")
-_BEARER = re.compile(rb"(?i:bearer|token) +" + _PLACEHOLDER.pattern)
+_BEFORE_BEARER = re.compile(rb"(?i:bearer|token) +")
+_BEFORE_KEY_ID = re.compile(rb"AWS4-HMAC-SHA256 +Credential=")
 _AUTHORIZATION = len(b"authorization")  # Basic hides a placeholder in base64
 _WORTH_A_GATE = 16 * 1024
 
@@ -69,26 +69,6 @@ def _placements(match: re.Match[bytes], placements: tuple[str, ...]) -> tuple[st
     return ("the middle of an escape sequence",) if split else placements
 
 
-def fill(data: bytes, placements: tuple[str, ...], lookup: Lookup, escape: Escape = verbatim) -> bytes:
-    if data.find(PREFIX) < 0:
-        return data
-    return _PLACEHOLDER.sub(lambda m: escape(lookup(m[1].decode(), _placements(m, placements))), data)
-
-
-def fill_target(target: bytes, lookup: Lookup) -> bytes:
-    """Fills a path and its query."""
-    if target.find(PREFIX) < 0:
-        return target
-    path, mark, query = target.partition(b"?")
-    parameters = []
-    for parameter in query.split(b"&"):
-        name, equals, value = parameter.partition(b"=")
-        fill(name, ("the name of a query parameter",), lookup)
-        placement = "query:" + unquote_to_bytes(name).decode(errors="replace")
-        parameters.append(name + equals + fill(value, (placement,), lookup, for_query))
-    return fill(path, ("path",), lookup, for_path) + mark + b"&".join(parameters)
-
-
 def basic_credentials(authorization: bytes) -> bytes | None:
     """The `user:password` inside an Authorization value, if it is Basic."""
     if authorization[:6].lower() != b"basic ":
@@ -99,29 +79,93 @@ def basic_credentials(authorization: bytes) -> bytes | None:
         return None
 
 
-def fill_headers(fields: Iterable[tuple[bytes, bytes]], lookup: Lookup) -> list[tuple[bytes, bytes]]:
-    return [
-        _fill_header(*field, lookup)
-        if len(field[0]) == _AUTHORIZATION or b" ".join(field).find(PREFIX) >= 0
-        else field
-        for field in fields
-    ]
+class Finder:
+    """Knows a policy's placeholders: `scrydon_secret_NAME`, and each of `aliases`, which lead to names."""
 
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._aliases = {alias.encode(): name for alias, name in aliases.items()}
+        forms = [PREFIX + rb"([A-Za-z0-9_]{1,%d})" % _LONGEST_NAME, *map(re.escape, self._aliases)]
+        self.expression = re.compile(b"|".join(forms))
+        self.longest = max([len(PREFIX) + _LONGEST_NAME, *map(len, aliases)])
 
-def _fill_header(name: bytes, value: bytes, lookup: Lookup) -> tuple[bytes, bytes]:
-    fill(name, ("the name of a header",), lookup)
-    return name, _fill_value(name, value, lookup)
+    @cached_property
+    def _gate(self) -> engine.Triggers:
+        endings = (re.escape(text[-32:]).decode() for text in (PREFIX, *self._aliases))
+        return engine.Triggers([(tuple(endings), engine.ONCE)], 1)
 
+    def may_be_in(self, data: bytes) -> bool:
+        if self._aliases or len(data) > _WORTH_A_GATE:
+            return bool(self._gate.hits(data))
+        return data.find(PREFIX) >= 0
 
-def _fill_value(name: bytes, value: bytes, lookup: Lookup) -> bytes:
-    lower = name.lower()
-    if lower == b"authorization":
-        if match := _BEARER.fullmatch(value):
-            secret = lookup(match[1].decode(), ("bearer", "header:authorization"))
-            return value[: match.start(1) - len(PREFIX)] + secret
-        if PREFIX not in value and PREFIX in (pair := basic_credentials(value) or b""):
-            return value[:6] + base64.b64encode(fill(pair, ("basic",), lookup))
-    return fill(value, ("header:" + lower.decode(),), lookup) if PREFIX in value else value
+    def name_of(self, match: re.Match[bytes]) -> str:
+        return match[1].decode() if match[1] else self._aliases[match[0]]
+
+    def without(self, data: bytes) -> bytes:
+        return self.expression.sub(b"", data) if self.may_be_in(data) else data
+
+    def names_in(self, target: bytes, fields: Iterable[tuple[bytes, bytes]]) -> dict[str, tuple[str, ...]]:
+        """The credentials that a head uses, each with a place where it does."""
+        used: dict[str, tuple[str, ...]] = {}
+
+        def note(name: str, placements: tuple[str, ...]) -> bytes:
+            used[name] = placements
+            return b""
+
+        self.fill_target(target, note)
+        self.fill_headers(fields, note)
+        return used
+
+    def fill(
+        self, data: bytes, placements: tuple[str, ...], lookup: Lookup, escape: Escape = verbatim
+    ) -> bytes:
+        if not self.may_be_in(data):
+            return data
+        return self.expression.sub(
+            lambda m: escape(lookup(self.name_of(m), _placements(m, placements))), data
+        )
+
+    def fill_target(self, target: bytes, lookup: Lookup) -> bytes:
+        """Fills a path and its query."""
+        if not self.may_be_in(target):
+            return target
+        path, mark, query = target.partition(b"?")
+        parameters = []
+        for parameter in query.split(b"&"):
+            name, equals, value = parameter.partition(b"=")
+            self.fill(name, ("the name of a query parameter",), lookup)
+            placement = "query:" + unquote_to_bytes(name).decode(errors="replace")
+            placements = (placement, "sigv4") if placement == "query:X-Amz-Credential" else (placement,)
+            parameters.append(name + equals + self.fill(value, placements, lookup, for_query))
+        return self.fill(path, ("path",), lookup, for_path) + mark + b"&".join(parameters)
+
+    def fill_headers(
+        self, fields: Iterable[tuple[bytes, bytes]], lookup: Lookup
+    ) -> list[tuple[bytes, bytes]]:
+        aliased = bool(self._aliases)
+        return [
+            (field[0], self._fill_value(*field, lookup))
+            if aliased or len(field[0]) == _AUTHORIZATION or b" ".join(field).find(PREFIX) >= 0
+            else field
+            for field in fields
+        ]
+
+    def _fill_value(self, name: bytes, value: bytes, lookup: Lookup) -> bytes:
+        lower, start = name.lower(), b""
+        if lower != b"authorization":
+            self.fill(name, ("the name of a header",), lookup)
+        elif (bearer := _BEFORE_BEARER.match(value)) and (
+            match := self.expression.fullmatch(value, bearer.end())
+        ):
+            return bearer[0] + lookup(self.name_of(match), ("bearer", "header:authorization"))
+        elif (signed := _BEFORE_KEY_ID.match(value)) and (
+            match := self.expression.match(value, signed.end())
+        ):
+            start = signed[0] + lookup(self.name_of(match), ("sigv4", "header:authorization"))
+            value = value[match.end() :]
+        elif not self.may_be_in(value) and self.may_be_in(pair := basic_credentials(value) or b""):
+            return value[:6] + base64.b64encode(self.fill(pair, ("basic",), lookup))
+        return start + self.fill(value, ("header:" + lower.decode(),), lookup)
 
 
 class Spot(NamedTuple):
@@ -133,33 +177,26 @@ class Spot(NamedTuple):
     placements: tuple[str, ...]
 
 
-@cache
-def _gate() -> engine.Triggers:
-    return engine.Triggers([(PLACEHOLDER_PREFIX, engine.ONCE)], 1)
-
-
 class BodySearch:
     """Finds placeholders in a stream. After `finish` it starts on a new one."""
 
-    _KEEP = 5 + len(PREFIX) + _LONGEST_NAME
-
-    def __init__(self) -> None:
+    def __init__(self, finder: Finder) -> None:
+        self._finder = finder
         self._tail = b""
         self._offset = 0  # of the tail, in the stream
         self._searched = 0
 
     def feed(self, data: bytes, *, last: bool = False) -> Iterator[Spot]:
-        window, offset = self._tail + data, self._offset
-        absent = len(window) > _WORTH_A_GATE and not _gate().hits(window)
-        position = -1 if absent else window.find(PREFIX, max(0, self._searched - offset))
-        for match in _PLACEHOLDER.finditer(window, position) if position >= 0 else ():
+        finder, window, offset = self._finder, self._tail + data, self._offset
+        position = max(0, self._searched - offset)
+        for match in finder.expression.finditer(window, position) if finder.may_be_in(window) else ():
             if match.end() == len(window) and not last:
                 break  # the name may go on
             self._searched = offset + match.end()
             yield Spot(
-                offset + match.start(), self._searched, match[1].decode(), _placements(match, ("body",))
+                offset + match.start(), self._searched, finder.name_of(match), _placements(match, ("body",))
             )
-        self._tail = window[-self._KEEP :]
+        self._tail = window[-5 - finder.longest :]
         self._offset = offset + len(window) - len(self._tail)
 
     def finish(self) -> list[Spot]:

@@ -2,91 +2,121 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 from broker.codes import Code, Denial
-from broker.policy.model import PLACEHOLDER_PREFIX, Credential, Source
-from broker.scan.spellings import MAX_SECRET, MIN_SECRET
+from broker.credentials import aws, values
+from broker.credentials.values import MAX_TEXT, Missing, Value
+from broker.policy.model import Aws, Credential, GitHubApp, OAuth2, ParentProxy, Source
+from broker.scan.bound import Named
+from broker.scan.spellings import MIN_SECRET
 
 COMMAND_TIMEOUT = 30
-_READ = 2 * MAX_SECRET
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
-class _Missing(ValueError):
-    """There is no value, which an optional credential tolerates."""
+class Secrets(NamedTuple):
+    credentials: Mapping[str, Value]
+    parent: tuple[bytes, ...] = ()  # the parent proxy's `user:password`, then its password
+
+    def __repr__(self) -> str:
+        return "Secrets()"
+
+    def searched(self) -> Iterator[Named]:
+        yield from (("parent_proxy", secret) for secret in self.parent if len(secret) >= MIN_SECRET)
+        yield from ((name, secret) for name, value in self.credentials.items() for secret in value.searched)
 
 
-def read_credential(credential: Credential) -> bytes | None:
+def read_secrets(
+    credentials: Iterable[Credential], parent: ParentProxy | None, path: str | None = None
+) -> Secrets:
+    """`path` is where commands are looked for, if not on this process's PATH."""
+    found = {each.name: value for each in credentials if (value := read_credential(each, path))}
+    if not parent or parent.user is None:
+        return Secrets(found)
+    given = parent.password or ""
+    password = _read_password(given, path) if isinstance(given, Source) else given.encode()
+    return Secrets(found, (parent.user.encode() + b":" + password, password))
+
+
+def read_credential(credential: Credential, path: str | None = None) -> Value | None:
     """None if the credential is optional and has no value."""
-    return _secret(credential, lambda: _read(credential.source))
-
-
-def given_credential(credential: Credential, value: str) -> bytes | None:
-    """The same, for a value that came with a grant."""
-    return _secret(credential, lambda: _clean("its value in `secrets`", value.encode()))
-
-
-def _secret(credential: Credential, read: Callable[[], bytes]) -> bytes | None:
     try:
-        secret = read()
-        if len(secret) < MIN_SECRET:
-            raise ValueError(f"its value is shorter than {MIN_SECRET} bytes, too short to search for")
+        raw = read_raw(credential.source, path)
     except ValueError as error:
-        if credential.optional and isinstance(error, _Missing):
-            return None
-        raise Denial(Code.CONTEXT_INVALID, f"credential {credential.name!r}: {error}") from None
-    return secret
+        return value_of(credential, error)
+    return value_of(credential, raw)
 
 
-def read_password(source: Source) -> bytes:
+def failure(credential: Credential, why: str) -> Denial:
+    return Denial(Code.CONTEXT_INVALID, f"credential {credential.name!r}: {why}")
+
+
+def value_of(credential: Credential, raw: bytes | ValueError) -> Value | None:
+    """Of what its source gave or raised."""
     try:
-        return _read(source)
+        if isinstance(raw, ValueError):
+            raise raw
+        value = _parse(credential, values.as_text(_origin(credential.source), raw))
+        if any(secret.decode() in credential.alias for secret in value.searched):
+            raise ValueError("its alias holds the secret itself")
+    except ValueError as error:
+        if credential.optional and isinstance(error, Missing):
+            return None
+        raise failure(credential, str(error)) from None
+    return value
+
+
+def _parse(credential: Credential, text: str) -> Value:
+    origin = _origin(credential.source)
+    match credential.provider:
+        case OAuth2():
+            return values.client_secret(origin, text)
+        case GitHubApp():
+            return values.private_key(origin, text)
+        case Aws() as settings:
+            return aws.keys(origin, text, settings, credential.source)
+    return values.token(origin, text)
+
+
+def _read_password(source: Source, path: str | None) -> bytes:
+    try:
+        return values.one_line(_origin(source), values.as_text(_origin(source), read_raw(source, path)), 1)
     except ValueError as error:
         raise Denial(Code.CONTEXT_INVALID, f"the parent proxy's password: {error}") from None
 
 
-def _read(source: Source) -> bytes:
+def _origin(source: Source) -> str:
+    if source.env or source.file:
+        return f"${source.env}" if source.env else str(source.file)
+    return "the command's output" if source.command else "its value in `secrets`"
+
+
+def read_raw(source: Source, path: str | None) -> bytes:
     if source.env:
-        origin, raw = f"${source.env}", os.environb.get(source.env.encode(), b"")
-    elif source.file:
-        origin, raw = str(source.file), _read_file(source)
-    else:
-        origin, raw = "the command's output", _run(source)
-    return _clean(origin, raw)
+        return os.environb.get(source.env.encode(), b"")
+    return _read_file(source) if source.file else _run(source, path)
 
 
-def _clean(origin: str, raw: bytes) -> bytes:
-    if len(raw.strip()) > MAX_SECRET:
-        raise ValueError(f"{origin} is longer than {MAX_SECRET} bytes")
-    try:
-        # Servers trim header values, so a secret with a space around it would come back unrecognised.
-        value = raw.decode("utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise ValueError(f"{origin} is not UTF-8 text") from None
-    if not value:
-        raise _Missing(f"{origin} is empty or not set")
-    if _CONTROL.search(value):
-        raise ValueError(f"{origin} has several lines or a control character; a secret is one line")
-    if PLACEHOLDER_PREFIX in value:
-        raise ValueError(f"{origin} holds a placeholder; the broker needs the secret itself")
-    return value.encode()
+def can_be_reread(file: Path) -> bool:
+    """A pipe gives its secret once."""
+    return os.path.isfile(file) or not os.path.exists(file)
 
 
 def _read_file(source: Source) -> bytes:
     assert source.file
     try:
         with source.file.open("rb") as stream:
-            return stream.read(_READ)
+            return stream.read(MAX_TEXT + 1)
     except OSError as error:
-        kind = _Missing if isinstance(error, FileNotFoundError) else ValueError
+        kind = Missing if isinstance(error, FileNotFoundError) else ValueError
         raise kind(f"cannot read {source.file}: {error.strerror}") from None
 
 
-def _run(source: Source) -> bytes:
+def _run(source: Source, path: str | None) -> bytes:
     assert source.command
     program = source.command[0]
     try:
@@ -94,6 +124,7 @@ def _run(source: Source) -> bytes:
         process = subprocess.Popen(
             source.command,
             cwd=source.directory,
+            env=None if path is None else os.environ | {"PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

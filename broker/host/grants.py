@@ -7,6 +7,7 @@ or a private address.
 import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,8 @@ from msgspec.structs import replace
 
 from broker.codes import Code, Denial
 from broker.credentials.environment import placeholder_variables, proxy_variables
-from broker.credentials.sources import given_credential
+from broker.credentials.sources import value_of
+from broker.credentials.values import Value
 from broker.policy import document, schema
 from broker.policy.addresses import as_address
 from broker.policy.document import Invalid, Problem
@@ -91,11 +93,14 @@ def is_quick_to_check(grant: Grant) -> bool:
     with contextlib.suppress(Invalid):
         if len(grant.policy) <= _QUICK_CHARACTERS:
             root = document.parse(grant.policy, _NAME, [])
-            return root.size <= _QUICK_VALUES and root.entries().keys().isdisjoint(("dlp", "responses"))
+            keys = {*root.entries()}.union(
+                *(found.entries() for _, found in root.at("credentials").entries().values())
+            )
+            return root.size <= _QUICK_VALUES and keys.isdisjoint(("dlp", "responses", "github_app", "aws"))
     return False
 
 
-def bind(grant: Grant, base: Base) -> tuple[Policy, dict[str, bytes]]:
+def bind(grant: Grant, base: Base) -> tuple[Policy, dict[str, Value]]:
     """The sandbox's policy, and the secrets that came with the grant. Raises GRANT_INVALID."""
     try:
         own = _parse(grant.policy)
@@ -149,30 +154,72 @@ def _parse(text: str) -> Policy:
 
 def _credentials(
     own: Policy, given: Mapping[str, str], base: Base
-) -> tuple[dict[str, Credential], dict[str, bytes]]:
+) -> tuple[dict[str, Credential], dict[str, Value]]:
     if (
         not given.keys() <= own.credentials.keys()
     ):  # no name is quoted, in case it is a value in the wrong place
         raise ValueError("`secrets` has a name that the policy's `credentials` lacks")
     credentials, secrets = dict(base.credentials), {}
     for name, credential in own.credentials.items():
+        if (
+            name in base.credentials
+            and base.credentials[name].exclusive
+            and (name in given or credential.hosts != base.credentials[name].hosts)
+        ):
+            raise ValueError(
+                f"credential {name!r} is exclusive in the base policy, so its secret and hosts stay"
+            )
         if name not in given and name in base.credentials:
             credentials[name] = _narrowed(base.credentials[name], credential)
         else:
             credentials[name] = credential
-            if secret := given_credential(credential, given.get(name, "")):
+            if secret := value_of(credential, given.get(name, "").encode()):
                 secrets[name] = secret
+                _check_not_excluded(credential, base)
     return credentials, secrets
 
 
+def _check_not_excluded(brought: Credential, base: Base) -> None:
+    """A secret that comes with a grant is no more the operator's account than one that the sandbox brings."""
+    for operators in (each for each in base.credentials.values() if each.exclusive):
+        for one, other in product(brought.hosts, operators.hosts):
+            if one.covers(other.host) or other.covers(one.host):
+                raise ValueError(f"the base policy's credential {operators.name!r} is exclusive on {other}")
+
+
 def _narrowed(operators: Credential, asked: Credential) -> Credential:
-    auth = operators.auth if asked.auth is Credential.DEFAULT_AUTH else asked.auth  # if left out
-    within = all(any(_is_within(host, outer) for outer in operators.hosts) for host in asked.hosts)
-    if not (within and auth <= operators.auth):
+    """What a grant leaves out stays as the operator has it."""
+    auth = operators.auth if asked.auth is Credential.DEFAULT_AUTH else asked.auth
+    methods, scoped = asked.methods or operators.methods, asked if asked.paths else operators
+    if (
+        not all(any(_is_within(host, outer) for outer in operators.hosts) for host in asked.hosts)
+        or not auth <= operators.auth
+        or (methods and operators.methods and not methods <= operators.methods)
+        or (operators.paths and not set(scoped.patterns) <= set(operators.patterns))
+        or asked.provider not in (None, operators.provider)
+        or asked.user not in (None, operators.user)
+        or asked.lifetime
+    ):
         raise ValueError(
-            f"credential {asked.name!r} is the base policy's, so its hosts and auth can only be narrowed"
+            f"credential {asked.name!r} is the base policy's, so its hosts, auth, methods and paths "
+            "can only be narrowed, and its kind, user and lifetime cannot be changed"
         )
-    return replace(operators, hosts=asked.hosts, auth=auth, env=asked.env or operators.env)
+    return replace(
+        operators,
+        hosts=asked.hosts,
+        auth=auth,
+        methods=methods,
+        paths=scoped.paths,
+        patterns=scoped.patterns,
+        requests=min(
+            (each.requests for each in (asked, operators) if each.requests is not None), default=None
+        ),
+        exclusive=asked.exclusive or operators.exclusive,
+        **{
+            key: getattr(asked, key) or getattr(operators, key)
+            for key in ("env", "alias", "stamp", "emulate")
+        },
+    )
 
 
 def _is_within(inner: HostPattern, outer: HostPattern) -> bool:

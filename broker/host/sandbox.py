@@ -21,12 +21,12 @@ class Sandbox:
     state: State = "waiting"
     crashed = complete = False
     execution_id: str | None = None
-    renewal: asyncio.Task[None] | None = None
 
     def __init__(self, worker: Worker, address: Address, environment: dict[str, str]) -> None:
         self.id = str(uuid.uuid4())
         self.worker, self.address, self.environment = worker, address, environment
         self.changing = asyncio.Lock()
+        self.tasks: list[asyncio.Task[None]] = []  # they serve its worker, and end with it
         self.grants: set[str] = set()  # those whose redemption for it the store never confirmed
         self._created = timestamp()
         self._requests = self._request_bytes = self._response_bytes = 0

@@ -15,11 +15,12 @@ import uvloop
 from aiohttp import web
 
 from broker.assemble import open_log
-from broker.chain.snapshot import read_secrets
 from broker.codes import Code, Denial
+from broker.credentials.sources import Secrets, read_secrets
 from broker.host import openapi
 from broker.host.api import application
 from broker.host.attachment import Addresses
+from broker.host.base_secrets import BaseSecrets
 from broker.host.board import Board
 from broker.host.grants import Base, load_base
 from broker.host.ledger import Ledger
@@ -72,10 +73,9 @@ def run(settings: Settings) -> None:
     uvloop.run(_serve(settings, base, board, ca))
 
 
-def _base(file: Path | None) -> Base:
+def _base(file: Path | None) -> tuple[Base, Secrets]:
     base = load_base(file) if file else Base()
-    read_secrets(base.credentials.values(), base.network.parent_proxy)  # to fail now, and not at a grant
-    return base
+    return base, read_secrets(base.credentials.values(), base.network.parent_proxy)
 
 
 async def _open_store(settings: Settings) -> GrantStore:
@@ -99,7 +99,7 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-async def _serve(settings: Settings, base: Base, board: Board, ca: OperatorCa | None) -> None:
+async def _serve(settings: Settings, base: tuple[Base, Secrets], board: Board, ca: OperatorCa | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     ledger, addresses, tls = (
         Ledger(open_log(settings.audit, waits=False), board),
@@ -109,9 +109,11 @@ async def _serve(settings: Settings, base: Base, board: Board, ca: OperatorCa | 
     async with contextlib.AsyncExitStack() as ending:
         store = await _open_store(settings)
         ending.push_async_callback(store.close)
-        workers = Workers(board, base.network.ca_file, settings.spares)
+        workers = Workers(board, base[0].network.ca_file, settings.spares)
         ending.push_async_callback(workers.close)
-        supervisor = Supervisor(base, workers, store, ledger, addresses, ca, settings.max_sandboxes)
+        supervisor = Supervisor(
+            BaseSecrets(*base), workers, store, ledger, addresses, ca, settings.max_sandboxes
+        )
         failures = _add_metrics(supervisor, ledger)
         await workers.start()
 
@@ -152,6 +154,7 @@ def _add_metrics(supervisor: Supervisor, ledger: Ledger) -> Counter[tuple[str, .
         {(code.text,): 0 for code in Code if code.group == Code.CLEANUP_FAILED.group}
     )  # for alerts
     metrics.gauge("ready", "1 if sandboxes can be made.", [], lambda: {(): supervisor.not_ready() is None})
+    metrics.credentials(lambda: supervisor.secrets.available())
     metrics.gauge("sandboxes", "Sandboxes that have not been destroyed.", ["state"], supervisor.states)
     metrics.counter(
         "sandbox_events", "Sandboxes created, crashed and destroyed.", ["event"], supervisor.events.copy
@@ -168,10 +171,9 @@ def _refresh(
     async def reload(earlier: list[asyncio.Task[None]]) -> None:
         await asyncio.gather(*earlier)
         try:
-            supervisor.base, supervisor.base_failure = (
-                await asyncio.to_thread(_base, settings.base_policy),
-                None,
-            )
+            base = await asyncio.to_thread(_base, settings.base_policy)
+            supervisor.secrets.retire()
+            supervisor.secrets, supervisor.base_failure = BaseSecrets(*base), None
             log.info("reloaded %s", settings.base_policy)
         except Denial as denial:
             supervisor.base_failure = denial

@@ -3,23 +3,23 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 import uuid
 from collections import Counter
 from functools import partial
+from secrets import token_urlsafe
 
-from broker.chain.snapshot import Secrets, read_secrets
 from broker.codes import Code, Denial
 from broker.credentials.environment import JAVA_TRUST_STORE
 from broker.host import messages, stores
 from broker.host.attachment import Addresses
-from broker.host.grants import Base, Grant, bind, is_quick_to_check
+from broker.host.base_secrets import BaseSecrets, Subscription
+from broker.host.grants import Grant, bind, is_quick_to_check
 from broker.host.ledger import Ledger
 from broker.host.messages import CreatedSandbox, Receipt, SandboxState
 from broker.host.operator_ca import OperatorCa
 from broker.host.sandbox import Sandbox, timestamp
-from broker.host.workers import Workers
+from broker.host.workers import Worker, Workers
 from broker.proxy.ca_files import PUBLIC_FILE
 from broker.proxy.listeners import Vsock
 
@@ -44,7 +44,7 @@ class Supervisor:
 
     def __init__(
         self,
-        base: Base,
+        secrets: BaseSecrets,
         workers: Workers,
         store: stores.GrantStore,
         ledger: Ledger,
@@ -52,7 +52,7 @@ class Supervisor:
         ca: OperatorCa | None,
         capacity: int,
     ) -> None:
-        self.base, self._workers, self._store, self._ledger = base, workers, store, ledger
+        self.secrets, self._workers, self._store, self._ledger = secrets, workers, store, ledger
         self._addresses, self._ca, self._room = addresses, ca, capacity
         self._sandboxes: dict[str, Sandbox] = {}
         self._starting = 0
@@ -116,13 +116,13 @@ class Supervisor:
         if worker.gone.is_set():
             self._exited(sandbox)
         elif self._ca:
-            sandbox.renewal = asyncio.create_task(self._ca.keep_certified(worker))
+            sandbox.tasks.append(asyncio.create_task(self._ca.keep_certified(worker)))
         return sandbox
 
     def _exited(self, sandbox: Sandbox) -> None:
         """It is never restarted: a new worker would have a full budget."""
-        if sandbox.renewal:
-            sandbox.renewal.cancel()
+        for task in sandbox.tasks:
+            task.cancel()
         if sandbox.state not in ("destroying", "cancelled"):
             sandbox.state, sandbox.crashed = "crashed", True
             self.events["crashed",] += 1
@@ -132,10 +132,10 @@ class Supervisor:
         execution_id, expiry = request.execution_id or str(uuid.uuid4()), time.time() + request.expires_in
         grant, grant_id = (
             Grant(request.policy, request.secrets, request.budgets, execution_id, expiry),
-            secrets.token_urlsafe(32),
+            token_urlsafe(32),
         )
         if is_quick_to_check(grant):
-            bind(grant, self.base)
+            bind(grant, self.secrets.base)
         else:
             await self._check_apart(grant)
         await self._store.put(grant_id, grant)
@@ -145,7 +145,7 @@ class Supervisor:
         async with self._checks:
             worker = await self._workers.take()
             try:
-                await worker.ask(_CHECK_SECONDS, "check", grant, self.base)
+                await worker.ask(_CHECK_SECONDS, "check", grant, self.secrets.base)
             except OSError:
                 raise Denial(Code.GRANT_INVALID, "its policy takes too much time or memory to load") from None
             finally:
@@ -163,22 +163,38 @@ class Supervisor:
             _expect_waiting(sandbox)
             if denial := self.not_ready():
                 raise denial
-            from_base = await _base_secrets(base := self.base)
-            grant = await self._redeem(sandbox, request.grant)
-            kept = {name: value for name, value in from_base.credentials.items() if name not in grant.secrets}
-            _expect_waiting(sandbox)
+            subscription = self.secrets.subscribe()
             try:
-                variables = await sandbox.worker.ask(
-                    _INSTALL_SECONDS, "install", grant, base, Secrets(kept, from_base.parent)
-                )
-            except OSError:
-                raise Denial(
-                    Code.GRANT_INSTALL_FAILED, "the worker ended or did not answer", lasting=True
-                ) from None
+                grant, variables = await self._hand_over(sandbox, request.grant, subscription)
+            except BaseException:
+                subscription.close()
+                raise
+            if subscription.base.credentials:
+                sandbox.tasks.append(task := asyncio.create_task(_pass_on(subscription, sandbox.worker)))
+                task.add_done_callback(lambda _: subscription.close())
+                if sandbox.worker.gone.is_set():
+                    task.cancel()
+            else:
+                subscription.close()
             sandbox.execution_id = grant.execution_id
             _expect_waiting(sandbox, installed=True)
             sandbox.state, sandbox.environment = "ready", sandbox.environment | variables
         return sandbox.describe(SandboxState)
+
+    async def _hand_over(
+        self, sandbox: Sandbox, grant_id: str, subscription: Subscription
+    ) -> tuple[Grant, dict[str, str]]:
+        from_base = await subscription.first()
+        grant = await self._redeem(sandbox, grant_id)
+        _expect_waiting(sandbox)
+        try:
+            return grant, await sandbox.worker.ask(
+                _INSTALL_SECONDS, "install", grant, subscription.base, *from_base
+            )
+        except OSError:
+            raise Denial(
+                Code.GRANT_INSTALL_FAILED, "the worker ended or did not answer", lasting=True
+            ) from None
 
     async def _redeem(self, sandbox: Sandbox, grant_id: str) -> Grant:
         try:
@@ -281,9 +297,11 @@ def _expect_waiting(sandbox: Sandbox, *, installed: bool = False) -> None:
         raise Denial(Code.CANCELLED, "the sandbox has been cancelled")
 
 
-async def _base_secrets(base: Base) -> Secrets:
-    """Read for each grant, so that they can rotate."""
-    needed = base.credentials.values()
-    read = partial(read_secrets, needed, base.network.parent_proxy)
-    may_wait = base.network.parent_proxy or any(not credential.source.env for credential in needed)
-    return await asyncio.to_thread(read) if may_wait else read()
+async def _pass_on(subscription: Subscription, worker: Worker) -> None:
+    with contextlib.suppress(OSError):
+        while await subscription.changed.wait():
+            subscription.changed.clear()
+            while subscription.changes:
+                name, reading = subscription.changes.popitem()
+                news = reading.reason if isinstance(reading, Denial) else reading
+                await asyncio.shield(worker.ask(_INSTALL_SECONDS, "rotate", name, news))

@@ -16,9 +16,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from broker.assemble import make_chain
-from broker.chain.snapshot import Secrets, Store, make_snapshot
+from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
 from broker.credentials.environment import JAVA_TRUST_STORE, placeholder_variables
+from broker.credentials.sources import Secrets
+from broker.credentials.values import Value
 from broker.host.board import BoardReader
 from broker.host.channel import Channel
 from broker.host.grants import Base, Budgets, Grant, bind
@@ -135,13 +137,24 @@ class Worker:
         self._server = Server(self._gateway, self._authority, access, self._board)
         await self._server.adopt(socket.socket(fileno=self._channel.take_descriptor()), guest=guest)
 
-    async def install(self, grant: Grant, base: Base, from_base: Secrets) -> Mapping[str, str]:
+    async def install(
+        self, grant: Grant, base: Base, from_base: Secrets, failures: Mapping[str, str]
+    ) -> Mapping[str, str]:
         policy, given = bind(grant, base)
-        secrets = Secrets({**from_base.credentials, **given}, from_base.parent)
-        snapshot = make_snapshot(policy, secrets, quickly=True)
+        self._from_base = base.credentials.keys() - grant.secrets.keys()
+        kept = {name: value for name, value in from_base.credentials.items() if name in self._from_base}
+        snapshot = make_snapshot(policy, Secrets(kept | given, from_base.parent), quickly=True)
+        for name in failures.keys() & self._from_base:
+            snapshot.slots[name].failure = Denial(Code.CONTEXT_INVALID, failures[name])
         self._chain.begin(grant.execution_id)
         self._store.state = (snapshot, None)
         return placeholder_variables(policy)
+
+    async def rotate(self, name: str, news: Value | str | None) -> None:
+        """A base credential's new value, or why it has none."""
+        if name in self._from_base:
+            reading = Denial(Code.CONTEXT_INVALID, news) if isinstance(news, str) else news
+            await asyncio.to_thread(self._store.state[0].slots[name].give, reading)
 
     async def cancel(self) -> None:
         self._store.state = (self._store.state[0], Denial(Code.CANCELLED, "the sandbox has been cancelled"))

@@ -24,6 +24,7 @@ class Metrics:
         self._seconds = 0.0
         self._bytes: dict[tuple[str, ...], int] = {("request",): 0, ("response",): 0}
         self._reloads: dict[tuple[str, ...], int] = {("ok",): 0, ("failed",): 0}
+        self._mints: Counter[tuple[str, ...]] = Counter()
         self._gauges: list[tuple[str, str, list[str], Reading]] = []
         self._counters: list[tuple[str, str, list[str], Reading]] = []
 
@@ -37,8 +38,19 @@ class Metrics:
     def reload(self, ok: bool) -> None:
         self._reloads["ok" if ok else "failed",] += 1
 
+    def mint(self, credential: str, ok: bool) -> None:
+        self._mints[credential, "ok" if ok else "failed"] += 1
+
     def gauge(self, name: str, description: str, labels: list[str], read: Reading) -> None:
         self._gauges.append((name, description, labels, read))
+
+    def credentials(self, available: Callable[[], Mapping[str, bool]]) -> None:
+        self.gauge(
+            "credential_available",
+            "0 while a credential's source fails.",
+            ["credential"],
+            lambda: {(name,): works for name, works in available().items()},
+        )
 
     def counter(self, name: str, description: str, labels: list[str], read: Reading) -> None:
         self._counters.append((name, description, labels, read))
@@ -55,6 +67,7 @@ class Metrics:
             ("requests", "Requests finished.", ["decision", "code", "rule"], self._requests.copy),
             ("bytes", "Body bytes from the sandbox and to it.", ["direction"], self._bytes.copy),
             ("policy_reloads", "Attempts to reload the policy.", ["result"], self._reloads.copy),
+            ("tokens_minted", "Attempts to mint a token.", ["credential", "result"], self._mints.copy),
             *self._counters,
         ]
         for kind, rows in ((CounterMetricFamily, counters), (GaugeMetricFamily, self._gauges)):

@@ -4,6 +4,7 @@
 The ranges here follow IANA's special-purpose address registries.
 """
 
+from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
@@ -64,3 +65,10 @@ def reach_of(address: Address) -> Reach:
             return reach
         return Reach.PRIVATE
     return next(reach for network, reach in REACH_OF_RANGE if address in network)
+
+
+def all_loopback(texts: Sequence[str]) -> bool:
+    """False for none at all."""
+    return bool(texts) and all(
+        (found := as_address(text)) and reach_of(found) is Reach.LOOPBACK for text in texts
+    )

@@ -45,6 +45,7 @@ class Step(Struct, frozen=True):
     redirects: tuple[str, ...] = ()
     repeat: int = 1
     wait: float = 0
+    unavailable: tuple[str, ...] = ()
 
 
 class Expectation(Struct, frozen=True):
@@ -54,6 +55,8 @@ class Expectation(Struct, frozen=True):
     expect: str  # allow, deny or a code
     rule: str | None = None
     findings: tuple[str, ...] | None = None
+    credentials: tuple[str, ...] | None = None
+    emulated: str | None = None
     delay: float | None = None
     upstream: dict[str, Any] | None = None
 
@@ -151,6 +154,7 @@ _ACTIONS: dict[str, Reader[Any]] = {
     "redirects": list_of(string).about("The upstream redirects to each in turn, and the client follows."),
     "repeat": text(parse_repeat).about("How often to send the request. The last attempt is judged."),
     "wait": _TIME.about("Simulated time that passes first."),
+    "unavailable": list_of(string).about("Credentials whose sources fail meanwhile."),
 }
 _CHECKS: dict[str, Reader[Any]] = {
     "expect": text(_verdict, anyOf=readers.any_case(["allow", "deny", *_CODES]), examples=["allow"]).about(
@@ -158,6 +162,8 @@ _CHECKS: dict[str, Reader[Any]] = {
     ),
     "rule": string.about("The id of the rule that decides."),
     "findings": list_of(string).about("Exactly the detectors that find something."),
+    "credentials": list_of(string).about("Exactly the credentials that the upstream is given."),
+    "emulated": string.about("The credential whose placeholder the broker answers with, as a token."),
     "delay": _TIME.about("How long the request waits under `rate`."),
     "upstream": section({"method": _METHOD, "url": string, "headers": _HEADER_LISTS, "body": _TEXT}).about(
         "What the upstream receives. A header with no value must be absent."

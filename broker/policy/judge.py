@@ -113,6 +113,12 @@ class Judge:
             self.addresses(method, target, terms, (target.host,))
         return terms
 
+    def not_denied(self, method: str, target: Target) -> Terms:
+        """For a destination that needs no allow rule: a token endpoint that the policy names."""
+        deny, _, _ = self._rules_for(target.scheme, target.host, target.port)
+        _apply_deny_rules(deny, method, target, target.origin, any(rule.paths for rule in deny))
+        return replace(self._terms_of(()), names_host=self._policy.opens_named_addresses)
+
     def addresses(self, method: str, target: Target, terms: Terms, addresses: Sequence[str]) -> None:
         """Refuses unless every address is fit to connect to."""
         for address in addresses:

@@ -89,7 +89,7 @@ class Limits(Struct, frozen=True):
 class Terms(Struct, frozen=True):
     """The terms on which a request is allowed: global settings overlaid with its rules' own."""
 
-    rules: tuple[Rule, ...]  # all that match, in order; empty only if the broker is report-only
+    rules: tuple[Rule, ...]  # all that match, in order; empty under report-only, and for a token endpoint
     limits: Limits
     dlp_detect: frozenset[str]
     responses_detect: frozenset[str]
@@ -127,6 +127,40 @@ class Source(Struct, frozen=True):
     written: str = ""  # the same for two copies of a policy in different folders
 
 
+class OAuth2(Struct, frozen=True):
+    token_url: str
+    client_id: str
+    client_auth: str = "basic"
+    scope: tuple[str, ...] = ()
+    parameters: Mapping[str, str] = {}
+
+
+class GitHubApp(Struct, frozen=True):
+    app_id: str
+    installation_id: int
+    api_url: str = "https://api.github.com"
+    repositories: tuple[str, ...] = ()
+    permissions: Mapping[str, str] = {}
+
+    @property
+    def token_url(self) -> str:
+        return f"{self.api_url.rstrip('/')}/app/installations/{self.installation_id}/access_tokens"
+
+
+class Aws(Struct, frozen=True):
+    key_id: str = ""
+    services: tuple[str, ...] = ()
+    regions: tuple[str, ...] = ()
+
+
+class Endpoint(Struct, frozen=True):
+    """A token endpoint that the broker stands in for."""
+
+    url: str
+    host: HostPattern
+    path: re.Pattern[str]
+
+
 class Credential(Struct, frozen=True):
     DEFAULT_AUTH: ClassVar[frozenset[str]] = frozenset({"bearer", "basic"})
 
@@ -136,10 +170,42 @@ class Credential(Struct, frozen=True):
     auth: frozenset[str] = DEFAULT_AUTH
     env: tuple[str, ...] = ()
     optional: bool = False
+    provider: OAuth2 | GitHubApp | Aws | None = None  # what the secret is, if it does not travel as it is
+    refresh: float | None = None
+    lifetime: float | None = None
+    methods: frozenset[str] | None = None
+    paths: re.Pattern[str] | None = None
+    patterns: tuple[str, ...] = ()  # the paths as written
+    requests: int | None = None
+    alias: str = ""
+    stamp: str = ""  # `NAME: VALUE`, with the placeholder
+    user: str | None = None
+    exclusive: bool = False
+    emulate: tuple[Endpoint, ...] = ()
 
     @property
     def placeholder(self) -> str:
         return PLACEHOLDER_PREFIX + self.name
+
+    @property
+    def shown_as(self) -> str:
+        """To the sandbox."""
+        return self.alias or self.placeholder
+
+    @property
+    def budget(self) -> tuple[str, int] | None:
+        """Like a rule's. No rule has such an id."""
+        return None if self.requests is None else (f"credential {self.name}", self.requests)
+
+    @property
+    def is_minted(self) -> bool:
+        return isinstance(self.provider, OAuth2 | GitHubApp)
+
+    @property
+    def rotates(self) -> bool:
+        """Whether its source may give another value with no reload."""
+        expires = isinstance(self.provider, Aws)
+        return bool(self.source.file or (self.source.command and (self.refresh or expires)))
 
 
 class Redirects(Struct, frozen=True):

@@ -58,7 +58,7 @@ def _method(value: str) -> str:
     return value.upper()
 
 
-def _methods(names: Iterable[str]) -> frozenset[str]:
+def methods_named(names: Iterable[str]) -> frozenset[str]:
     methods = frozenset(names)
     return methods | {"HEAD"} if "GET" in methods else methods
 
@@ -97,10 +97,7 @@ RULE_LIMITS: dict[str, Reader[Any]] = {
 # Names are checked once every file has been read, since any of them may define a pattern.
 DETECTORS = list_of(text(str, anyOf=[{"enum": sorted(GROUPS)}, {"pattern": "^[A-Za-z0-9_-]+$"}]))
 _SKIP = DETECTORS.about("Detectors and patterns that do not apply to this rule.")
-_MATCH_KEYS: dict[str, Reader[Any]] = {
-    "id": readers.matching(
-        r"[\w.:/-]{1,100}", "a rule id", "use up to 100 letters, digits and . : / _ -"
-    ).about("The rule's name in records and metrics. Default: its host."),
+SCOPE_KEYS: dict[str, Reader[Any]] = {
     "methods": list_of(
         text(_method, anyOf=readers.any_case(METHODS)),
         empty="list at least one method, or leave `methods` out to cover all",
@@ -109,6 +106,12 @@ _MATCH_KEYS: dict[str, Reader[Any]] = {
         text(paths.check_pattern, type="string", pattern="^/"),
         empty="list at least one path, or leave `paths` out to cover all",
     ).about("* stays within a segment, and ** stands for any number of them. Default: all."),
+}
+_MATCH_KEYS: dict[str, Reader[Any]] = {
+    "id": readers.matching(
+        r"[\w.:/-]{1,100}", "a rule id", "use up to 100 letters, digits and . : / _ -"
+    ).about("The rule's name in records and metrics. Default: its host."),
+    **SCOPE_KEYS,
 }
 _ALLOWED_HOST = host_reader(_allowed_host).about("[scheme://]name[:port]. https and its port by default.")
 _DENIED_HOST = host_reader(_denied_host).about("A host, an address or a range. Bare, it means every port.")
@@ -158,7 +161,7 @@ class RuleBuilder:
             place=node.place,
             host=values["host"]["host"],
             network=values["host"].get("network"),
-            methods=_methods(values["methods"]) if "methods" in values else None,
+            methods=methods_named(values["methods"]) if "methods" in values else None,
             paths=paths.compile_patterns(values["paths"], deny=deny) if "paths" in values else None,
             patterns=values.get("paths", ()),
             has_own_id="id" in values,

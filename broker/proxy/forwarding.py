@@ -43,7 +43,8 @@ class Forwarding:
     def begin(self) -> None:
         review, gateway = self._review, self._gateway
         route = self._route()
-        addresses = None if review.delay else gateway.resolver.known(route.host, review.policy.network)
+        waits = review.delay or gateway.minter.wait_for(review)
+        addresses = None if waits else gateway.resolver.known(route.host, review.policy.network)
         if addresses is not None:
             gateway.chain.resolved(review, addresses)
             if connection := gateway.pool.take(route, addresses, careful=not self._safe):
@@ -76,6 +77,8 @@ class Forwarding:
             if review.delay:
                 await asyncio.sleep(review.delay)
                 review.delay = 0
+            if review.outbound is None and (minted := gateway.minter.wait_for(review)):
+                await minted
             async with asyncio.timeout(seconds):
                 if review.outbound is None:
                     gateway.chain.resolved(
@@ -139,6 +142,8 @@ class Forwarding:
 
     def on_head(self, response: http.Response) -> None:
         self._heard = True
+        if response.data.status_code == 401:
+            self._gateway.minter.doubt(self._review)
         self._delivery.on_head(response)
 
     def on_data(self, data: bytes) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from broker.chain.runner import Chain
 from broker.codes import Code, Denial
 from broker.proxy.dialer import Dialer
+from broker.proxy.minter import Minter
 from broker.proxy.moment import Moment
 from broker.proxy.pool import Pool
 from broker.proxy.resolver import Resolver
@@ -19,6 +20,7 @@ class Gateway:
         self.chain = chain
         self.resolver = resolver or Resolver()
         self.pool = Pool(dialer or Dialer())
+        self.minter = Minter(self.resolver, self.pool, chain.is_own, chain.metrics)
         self.loop = asyncio.get_running_loop()
         self.moment = Moment(self.loop)
         self.active: set[Exchange] = set()
@@ -39,4 +41,5 @@ class Gateway:
     def close(self) -> None:
         self.closing = True
         self.abandon("the broker shut down with the request in flight")
+        self.minter.close()
         self.pool.close()

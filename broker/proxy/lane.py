@@ -29,18 +29,21 @@ class Lane:
         self._jobs.clear()
         self._on_error = self._on_change = _ignore  # frees the owner without waiting for the collector
 
-    def _run(self) -> None:
+    def _run(self, _ended: object = None) -> None:
+        awaited = None
         on_error, jobs, busy, self._running = self._on_error, self._jobs, False, True
         try:
             while jobs and not busy:
-                for _ in (job := jobs.popleft()):  # it stops to let others have a turn
+                for awaited in (job := jobs.popleft()):  # noqa: B007
                     if busy := not self.closed:
                         jobs.appendleft(job)
                     break
         except BaseException as error:  # an addon may even call sys.exit
             on_error(error)
         self._running = False
-        if busy:
+        if busy and isinstance(awaited, asyncio.Future):
+            awaited.add_done_callback(self._run)
+        elif busy:
             asyncio.get_running_loop().call_soon(self._run)
         if busy != self.busy:  # not before: while a backlog is worked off, its source must stay paused
             self.busy = busy

@@ -109,7 +109,7 @@ class _Side:
                 return
             content, self._message = bytes(self._message), bytearray()
         message = WebSocketMessage(frame.opcode, self._is_client, content)
-        yield from self._exchange.chain.message(review, message)
+        yield from self._exchange.chain.message(review, message, self._exchange.gateway.minter.wait_for)
         if not message.dropped:
             self.other.send(message.type, review.outbound_message, close_code)
         if frame.opcode is Opcode.CLOSE:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from broker.policy.model import Policy, Source
 from broker.sandbox import own_code, survey
 from broker.sandbox.git_tokens import GitTokens
+from broker.sandbox.refreshing import named_files
 from broker.sandbox.scrub import scrub
 from broker.sandbox.system import Tools
 from broker.sandbox.view import CannotIsolate, View, follow
@@ -77,13 +77,7 @@ class Guard:
     def _files_of_commands(self) -> Iterator[Path]:
         """A command's secret may be in any file that it names."""
         for _, source in self._sources():
-            program, *arguments = source.command or [""]
-            words = [program] * ("/" in program)
-            for argument in arguments:
-                words += [argument, argument.partition("=")[2]]
-                with contextlib.suppress(ValueError):
-                    words += shlex.split(argument)
-            for file in filter(os.path.isfile, dict.fromkeys(source.directory / word for word in words)):
+            for file in named_files(source):
                 if self._view.can_write(file.resolve()) or not os.access(file, os.X_OK):
                     yield file
 

@@ -1,6 +1,5 @@
 """The code that the broker runs, now or in a later run from the same folder. No command may change it."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ def _installation() -> list[Path]:
     return [Path(prefix, name) for prefix in prefixes for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
 
 
-def _can_be_changed(path: Path, writable: Sequence[Path]) -> bool:
+def can_be_changed(path: Path, writable: Sequence[Path]) -> bool:
     real, links = follow(path)
     return any(each.is_relative_to(root) for each in (real, *links) for root in writable)
 
@@ -23,25 +22,18 @@ def _can_be_changed(path: Path, writable: Sequence[Path]) -> bool:
 def check_imports(writable: Sequence[Path]) -> None:
     installation = _installation()
     for path in (Path(entry).absolute() for entry in sys.path):
-        if _can_be_changed(path, writable) and not any(map(path.is_relative_to, installation)):
+        if can_be_changed(path, writable) and not any(map(path.is_relative_to, installation)):
             raise CannotIsolate(
                 f"the broker's Python imports from {path}, where the command can write. Start it as "
                 "egress-broker with no PYTHONPATH; --pass-env PYTHONPATH=... gives the command its own"
             )
 
 
-@contextlib.contextmanager
-def trusted_path(writable: Sequence[Path]) -> Iterator[None]:
-    """Meanwhile, no program is looked for where a command can have left one."""
-    whole = os.environ.setdefault("PATH", os.defpath)
-    kept = [
-        name for name in whole.split(":") if name[:1] == "/" and not _can_be_changed(Path(name), writable)
-    ]
-    os.environ["PATH"] = ":".join(kept) or os.defpath
-    try:
-        yield
-    finally:
-        os.environ["PATH"] = whole
+def trusted_path(writable: Sequence[Path]) -> str:
+    """PATH, without the folders in which a command can have left a program."""
+    folders = os.environ.get("PATH", os.defpath).split(":")
+    kept = [name for name in folders if name[:1] == "/" and not can_be_changed(Path(name), writable)]
+    return ":".join(kept) or os.defpath
 
 
 def to_lock(writable: Sequence[Path]) -> list[Path]:

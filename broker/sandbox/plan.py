@@ -41,7 +41,9 @@ def isolated_plan(job: Job, private: Private, authority: Authority) -> tuple[dic
     """Also returns the tokens that it hid. The first of the plan's ports is the proxy's."""
     policy, view, directory = private.policy, View(), Path.cwd()
     # 80 and 443 are always open, so that a request for an unlisted host is told why it fails.
-    ports = sorted({80, 443}.union(rule.host.port for rule in policy.allow if rule.host.port))
+    hosts = [rule.host for rule in policy.allow]
+    hosts += [point.host for credential in policy.credentials.values() for point in credential.emulate]
+    ports = sorted({80, 443}.union(host.port for host in hosts if host.port))
     if len(ports) > _MAX_PORTS:
         raise CannotIsolate(f"the policy allows more than {_MAX_PORTS} different ports; list fewer")
     proxy_port = next(port for port in count(_PROXY_PORT) if port not in ports)

@@ -20,8 +20,10 @@ from broker.assemble import make_chain, open_log
 from broker.chain.custom import load_addons
 from broker.chain.messages import SAFE_METHODS
 from broker.chain.runner import Chain
-from broker.chain.snapshot import Store, make_snapshot, read_secrets
+from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
+from broker.credentials.rotation import Rotation
+from broker.credentials.sources import read_secrets
 from broker.observe.metrics import Metrics
 from broker.observe.records import Record
 from broker.observe.summary import Summary
@@ -40,6 +42,7 @@ from broker.sandbox.launcher import linux
 from broker.sandbox.mounts import writable_paths
 from broker.sandbox.plan import Job, isolated_plan, open_plan
 from broker.sandbox.process import Launcher
+from broker.sandbox.refreshing import Covers, out_of_reach
 from broker.sandbox.supervision import Supervision, hold_signals
 from broker.sandbox.view import CannotIsolate
 from broker.scan.small import SmallSearch
@@ -95,17 +98,22 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
     if settings.deadline:
         deadline = min(settings.deadline, policy.limits.deadline or settings.deadline)
         policy = replace(policy, limits=replace(policy.limits, deadline=deadline))
-    with own_code.trusted_path(writable):
-        secrets = read_secrets(policy.credentials.values(), policy.network.parent_proxy)
+    policy, path = out_of_reach(policy, writable), own_code.trusted_path(writable)
+    secrets, covers = (
+        read_secrets(policy.credentials.values(), policy.network.parent_proxy, path),
+        Covers(policy, writable),
+    )
     custom = load_addons(*settings.addons, untrusted=writable)
     log = open_log(settings.audit or Path(os.devnull))
     outputs = [*filter(None, [settings.audit]), *settings.other_outputs]
-    private = Private(policy, secrets.credentials, secrets.names(), inputs, outputs)
+    roots = {name: value.secret for name, value in secrets.credentials.items()}
+    private = Private(policy, roots, {secret: name for name, secret in secrets.searched()}, inputs, outputs)
 
     authority, own_ports = Authority.fresh(), OwnPorts()
     plan, tokens = isolated_plan(settings.job, private, authority) if settings.isolated else (None, set())
-    searched = dict.fromkeys(tokens, "git") | secrets.names()
-    store = Store(make_snapshot(policy, secrets, report_only=settings.report_only, searched=searched))
+    hidden = [("git", token) for token in tokens - private.values.keys()]
+    snapshot = make_snapshot(policy, secrets, report_only=settings.report_only, also_searched=hidden)
+    store = Store(snapshot, Rotation(path))
     chain = make_chain(store, log, custom, own_ports, Metrics(), settings.execution_id)
     result = Result(chain.execution_id)
 
@@ -133,6 +141,8 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
                 for number, listener in enumerate(sockets[1:]):
                     await server.adopt(listener, transparent=number > 0)
             supervision = Supervision(launcher, settings.grace, settings.result_limit)
+            if covers:
+                supervision.stop_when(covers.broken)
             await supervision.until_gone(chain.time_left())
         result.status, result.failure = supervision.status, supervision.failure
         result.cancelled_by, result.seconds = supervision.cancelled_by, time.monotonic() - began

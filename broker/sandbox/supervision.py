@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import IO
 
 from broker.codes import Code, Denial
@@ -15,6 +16,7 @@ _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = 0x80  # SI_KERNEL
 _INSIST_PRESSES, _INSIST_SECONDS = 3, 2
 _CLEANUP_SECONDS = 10
+_ASK_SECONDS = 0.02
 
 
 def hold_signals() -> list[int]:
@@ -63,6 +65,14 @@ class Supervision:
             while self._read(pipe, kept):
                 pass
         self._conclude(gone=line == b"gone\n")
+
+    def stop_when(self, fault: Callable[[], Denial | None]) -> None:
+        """Asks often, and kills the command at the first answer."""
+
+        def ask() -> None:
+            self._stop(why, signal.SIGKILL) if (why := fault()) else self.stop_when(fault)
+
+        self._loop.call_later(_ASK_SECONDS, ask)
 
     def _conclude(self, *, gone: bool) -> None:
         if not gone:

@@ -12,6 +12,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} is refusing work. Its /readyz gives the code."}
+      - alert: EgressCredentialUnavailable
+        expr: egress_broker_credential_available == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot read the credential {{ $labels.credential }}."}
       - alert: EgressAuditRecordsLost
         expr: delta(egress_broker_audit_records_lost[10m]) > 0
         labels: {severity: critical}

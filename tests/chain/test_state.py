@@ -67,11 +67,11 @@ def test_redirect_rules(start, upstream, api, host):
 def test_a_broken_policy_denies_until_it_is_good_again(start, upstream, api, host):
     good = policy_for(upstream.port)
     broker = start(good, host=host)
-    unset = {"key": {"from": {"env": "NOT_SET"}, "hosts": ["api.test"]}}
+    unset = {"parent_proxy": {"url": "http://me@127.0.0.1:1", "password": {"env": "NOT_SET"}}}
     for broken, code in [
         ("version: 1\nalow: []", "EGRESS_POLICY_UNAVAILABLE"),
         (good | {"dlp": {"patterns": {"bad": "("}}}, "DLP_POLICY_UNAVAILABLE"),
-        (good | {"credentials": unset}, "CONTEXT_INVALID"),
+        (good | {"network": unset}, "CONTEXT_INVALID"),
     ]:
         reload(broker, broken, "failed")
         answer = fetch(broker, api, "POST")

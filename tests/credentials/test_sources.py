@@ -2,7 +2,7 @@ import pytest
 
 from broker.codes import Code, Denial
 from broker.credentials import sources
-from broker.credentials.placeholders import BodySearch, splice
+from broker.credentials.placeholders import BodySearch, Finder, splice
 from broker.policy.model import Credential, Source
 from broker.scan.findings import Edit
 
@@ -13,7 +13,8 @@ def read(tmp_path):
         if content is not None:
             (tmp_path / "secret").write_bytes(content)
         source = Source(tmp_path, **source or {"file": tmp_path / "secret"})
-        return sources.read_credential(Credential("key", source, (), optional=optional))
+        value = sources.read_credential(Credential("key", source, (), optional=optional))
+        return value and value.secret
 
     return read
 
@@ -57,7 +58,7 @@ def test_only_an_optional_secret_may_be_missing(read, source):
 def test_placeholders_are_found_and_replaced_at_every_split():
     body = b"scrydon_secret_a, scrydon_secret_ " + b"." * 150 + b"scrydon_secret_bb scrydon_secret_c"
     for size in range(1, len(body) + 1):
-        pieces, search = [body[at : at + size] for at in range(0, len(body), size)], BodySearch()
+        pieces, search = [body[at : at + size] for at in range(0, len(body), size)], BodySearch(Finder({}))
         spots = [spot for piece in pieces for spot in search.feed(piece)] + search.finish()
         edits = [Edit(spot.start, spot.end, spot.name.upper().encode()) for spot in spots]
         assert b"".join(splice(pieces, edits)) == b"A, scrydon_secret_ " + b"." * 150 + b"BB C"

@@ -97,7 +97,7 @@ def test_alerts(program, write, host, api):
     fetch(host.create(), api)
     page = eventually(lambda: "requests_total{" in (text := host.admin("/metrics")[1]) and text)
     assert [
-        name for name in re.findall(r"egress_broker_\w+", rules.read_text()) if f"\n{name}" not in page
+        name for name in re.findall(r"egress_broker_\w+", rules.read_text()) if f"# TYPE {name}" not in page
     ] == []
     assert f'control_failures_total{{code="{Code.CLEANUP_FAILED}"}} 0' in page
     subprocess.run([program("promtool"), "check", "metrics"], input=page, text=True, check=True)

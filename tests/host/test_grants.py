@@ -244,10 +244,7 @@ def test_the_base_policy_reloads_for_new_grants(host, api, policy):
         "DESTINATION_DENIED",
     ]
     secret.unlink()
-    sandbox, grant = host.create(), host.issue(policy)
-    assert host.install(sandbox, grant).code == "CONTEXT_INVALID"
-    secret.write_text("a-made-up-secret")
-    assert host.install(sandbox, grant).code is None
+    eventually(lambda: host.metric('credential_available{credential="file"}') == 0)
 
 
 def test_the_base_policy_sets_ceilings(start_host, upstream, api):

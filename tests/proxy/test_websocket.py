@@ -12,6 +12,7 @@ from websockets.sync.server import serve
 
 from broker.proxy.authority import Authority
 from tests.support.brokers import eventually, policy_for
+from tests.support.providers import OAuthServer
 from tests.support.tokens import AWKWARD, KEY, TOKEN
 from tests.support.upstream import CA
 
@@ -179,3 +180,21 @@ def test_text_is_redacted_and_encodings_are_seen_through(start, server):
             socket.send(blocked)
             socket.recv(30)
     assert server.messages == ['{"a": "REDACTED-github_token"}', "next"] * 2
+
+
+def test_a_message_waits_for_its_token_and_spends_its_budget_once(start, server, upstream):
+    upstream.reply = issuer = OAuthServer()
+    issuer.wait, client = (
+        0.2,
+        {"token_url": f"https://other.test:{upstream.port}/token", "client_id": "my:client"},
+    )
+    app = {"from": {"env": "AWKWARD"}, "hosts": ["api.test"], "auth": ["body"], "oauth2": client}
+    broker = start(policy_for(server.port, credentials={"app": app | {"limits": {"requests": 1}}}))
+    with connect(broker, server) as socket, pytest.raises(ConnectionClosed, match="RESPONSE_SECRET_BLOCKED"):
+        for message in ("first", "scrydon_secret_app"):
+            socket.send(message)
+            socket.recv()
+    with connect(broker, server) as socket, pytest.raises(ConnectionClosed, match="BUDGET_EXHAUSTED"):
+        socket.send("scrydon_secret_app")
+        socket.recv()
+    assert server.messages == ["first", *issuer.tokens]

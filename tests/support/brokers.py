@@ -22,7 +22,8 @@ NAMES = ["api.test", "other.test", "denied.test", "a.cdn.test", "cdn.test", "pat
 
 
 def eventually(check, seconds=30):
-    for _ in range(int(seconds / 0.01)):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
         if result := check():
             return result
         time.sleep(0.01)

@@ -1,0 +1,23 @@
+"""Adds a credential's header, with its placeholder, to a request that has none."""
+
+from mitmproxy import http
+
+from broker.chain import review_of
+
+
+class Stamp:
+    name = "stamp"
+
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        review, data = review_of(flow), flow.request.data
+        snapshot = review.snapshot
+        if not snapshot.bindings.stamped:
+            return
+        for credential in snapshot.bindings.stamps_for(data.method.decode(), *review.allowed()):
+            name, _, value = credential.stamp.encode().partition(b": ")
+            taken = any(field[0].lower() == name.lower() for field in data.headers.fields)
+            unused = credential.name not in snapshot.finder.names_in(data.path, data.headers.fields)
+            if unused and not taken and snapshot.slots[credential.name].is_bound:
+                data.headers.fields += ((name, value),)
+                review.request_values[name.lower()] = value
+                review.notes.setdefault("stamped", []).append(credential.name)

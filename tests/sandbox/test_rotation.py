@@ -1,0 +1,38 @@
+"""Sources that change during a run."""
+
+from tests.support.brokers import eventually
+from tests.support.tokens import KEY
+
+POLL = 'for i in $(seq 300); do curl -sf -H "Authorization: Bearer scrydon_secret_key" https://{api}/ >/dev/null; [ -e stop ] && exit; sleep 0.1; done; exit 1'
+
+
+def bound_to(source, **more):
+    return {"credentials": {"key": {"from": source, "hosts": ["api.test"], **more}}}
+
+
+def test_a_refreshed_command_runs_out_of_the_sandboxs_reach(run, upstream, api):
+    secret = run.write("../secret", KEY)
+    script = f"cat {secret}; cat planted 2>/dev/null; true"
+    run.policy(upstream.port, name="policy.yaml", **bound_to({"command": ["sh", "-c", script]}, refresh="1s"))
+    process = run.start("sh", "-c", "echo -planted > planted; " + POLL.format(api=api))
+    eventually(lambda: upstream.seen)
+    secret.write_text("the-second-value")
+    eventually(lambda: KEY not in upstream.seen[-1].headers["authorization"])
+    run.write("stop", "")
+    assert (process.wait(), upstream.seen[-1].headers["authorization"]) == (0, "Bearer the-second-value")
+
+
+def test_a_refreshed_script_cannot_lie_in_a_writable_folder(run):
+    run.write("token.sh", f"echo {KEY}")
+    run.policy(name="policy.yaml", **bound_to({"command": ["sh", "token.sh"]}, refresh="1m"))
+    result = run("true")
+    assert (result.returncode, "keep it elsewhere" in result.stderr) == (2, True)
+
+
+def test_replacing_a_secret_in_a_shared_folder_ends_the_run(run, upstream, api):
+    secret = run.write("secret", KEY)
+    run.policy(upstream.port, name="policy.yaml", **bound_to({"file": "secret"}))
+    process = run.start("sh", "-c", POLL.format(api=api))
+    eventually(lambda: upstream.seen)
+    run.write("../next", "the-second-value").rename(secret)
+    assert (process.wait(), "was replaced in a folder" in process.stderr.read()) == (2, True)
