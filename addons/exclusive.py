@@ -6,6 +6,7 @@ from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import without
 from broker.credentials.foreign import Foreign
 
+_FORMS = (b"application/x-www-form-urlencoded", b"multipart/form-data")
 _KEPT = 8192  # of a body, since a field may lie across two pieces
 
 
@@ -18,9 +19,10 @@ class Exclusive:
             return
         _refuse(review, "header", foreign.in_fields(data.headers.fields))
         _refuse(review, "query parameter", foreign.in_query(data.path.partition(b"?")[2]))
-        content_type = review.request_values.get(b"content-type", b"").lower()
-        if not review.bodiless and (b"form" in content_type or not content_type):
-            review.inspect_request(_Form(review, foreign, multipart=b"multipart" in content_type))
+        media_type = review.request_values.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        # Some servers take a POST of no type for a form.
+        if not review.bodiless and (media_type in _FORMS or (not media_type and data.method == b"POST")):
+            review.inspect_request(_Form(review, foreign, multipart=media_type == _FORMS[1]))
 
     def request(self, flow: http.HTTPFlow) -> None:
         review, trailers = review_of(flow), flow.request.data.trailers

@@ -71,6 +71,7 @@ def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
         raise Denial(Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} {why}{hint}")
     if credential.auth.isdisjoint(placements):
         permitted = ", ".join(sorted(credential.auth))
+        hint += "; presign with Signature Version 4" * (placements == ("query:AWSAccessKeyId",))
         raise Denial(
             Code.CREDENTIAL_PLACEMENT_DENIED,
             f"credential {name!r} is in {placements[0]}, and its auth is [{permitted}]{hint}",

@@ -2,11 +2,15 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
+import redis
 import yaml
 
-from tests.support.brokers import BIN, Broker, clean_environment, policy_for
+from tests.support.brokers import BIN, Broker, clean_environment, eventually, policy_for
+from tests.support.hosts import Host
 from tests.support.upstream import Upstream
 
 
@@ -91,3 +95,40 @@ def write(tmp_path):
         return file
 
     return write
+
+
+@pytest.fixture
+def start_host(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("host needs Linux")
+    with contextlib.ExitStack() as stack:
+
+        def start_host(*arguments, **options):
+            host = Host(tmp_path_factory.mktemp("host"), *arguments, **options)
+            stack.callback(host.stop)
+            return host
+
+        yield start_host
+
+
+@pytest.fixture
+def store(program, tmp_path):
+    """Valkey or Redis."""
+    command = [
+        shutil.which("valkey-server") or program("redis-server"),
+        "--port",
+        "0",
+        "--save",
+        "",
+        "--unixsocket",
+        "store",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        try:
+            eventually((tmp_path / "store").exists)
+            with redis.Redis(unix_socket_path=str(tmp_path / "store")) as client:
+                yield SimpleNamespace(
+                    process=process, client=client, options=["--store", f"unix://{tmp_path}/store"]
+                )
+        finally:
+            process.kill()

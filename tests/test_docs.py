@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from broker.calls.catalog import load_catalog
+from broker.calls.manifest import parse_manifest
 from broker.chain.custom import load_addons
 from broker.cli import main
 from broker.policy.credentials import CREDENTIALS
@@ -59,6 +61,12 @@ def test_policy_samples_load(tmp_path):
         assert load_policy(tmp_path / "policy.yaml")
 
 
+def test_call_samples_load(tmp_path):
+    (tmp_path / "tools.yaml").write_text(*samples("yaml tools"))
+    assert load_catalog(tmp_path / "tools.yaml").extensions.keys() == {"tickets"}
+    assert parse_manifest(*samples("yaml manifest")).clis.keys() == {"tk"}
+
+
 def test_addon_samples_load(tmp_path):
     assert samples("python")
     for number, sample in enumerate(samples("python")):
@@ -75,6 +83,7 @@ def test_addon_samples_load(tmp_path):
         ("running.md", options("serve", "env")),
         ("authoring.md", options("init", "learn", "check", "explain", "test", "diff")),
         ("ci.md", options("run")),
+        ("calls.md", options("call")),
         ("sidecar.md", options("host")),
         ("observability.md", options(*main.commands["audit"].commands, group=main.commands["audit"])),
     ],

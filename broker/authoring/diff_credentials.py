@@ -11,6 +11,7 @@ from broker.authoring.requests import carrying
 from broker.policy.cases import Request, Step
 from broker.policy.model import Aws, Credential, Policy
 from broker.policy.paths import literal_reading
+from broker.policy.rules import METHODS
 
 
 def origin_of(credential: Credential | None) -> str:
@@ -27,11 +28,8 @@ def origin_of(credential: Credential | None) -> str:
 def use_changes(tight: Policy, loose: Policy) -> Iterator[Change]:
     for name in sorted(tight.credentials.keys() | loose.credentials.keys()):
         before, after = tight.credentials.get(name), loose.credentials.get(name)
-        for host in before.hosts if before and before.exclusive else ():
-            if not any(each.exclusive and host in each.hosts for each in loose.credentials.values()):
-                assert before
-                example = carrying("a-token-of-its-own", "bearer", _request(replace(before, hosts=(host,))))
-                yield Change("credential", f"other accounts on {host}", "refused", "allowed", example)
+        if before:
+            yield from _guards_lost(before, loose)
         for point in after.emulate if after else ():
             if not before or point not in before.emulate:
                 example = Step(Request(point.url.replace("*", "1"), "POST"))
@@ -41,6 +39,25 @@ def use_changes(tight: Policy, loose: Policy) -> Iterator[Change]:
         if before and after:
             for what, was, becomes, example in _widenings(before, after):
                 yield Change("credential", f"{what} of credential {name!r}", was, becomes, example)
+
+
+def _guards_lost(before: Credential, loose: Policy) -> Iterator[Change]:
+    for host in before.hosts if before.exclusive else ():
+        guards = [
+            c for c in loose.credentials.values() if c.exclusive and any(h.includes(host) for h in c.hosts)
+        ]
+        named = {place for place in before.auth if ":" in place} - {place for c in guards for place in c.auth}
+        for place in sorted(named) if guards else ["bearer"]:
+            example = carrying("its-own", place, _request(replace(before, hosts=(host,))))
+            subject = f"other accounts on {host}" + (f", in {place}" if guards else "")
+            yield Change("credential", subject, "refused", "allowed", example)
+    emulated = {point for credential in loose.credentials.values() for point in credential.emulate}
+    for point in (point for point in before.emulate if point not in emulated):
+        if any(rule.host.includes(point.host) for rule in loose.allow):
+            example = Step(Request(point.url.replace("*", "1"), "POST"))
+            yield Change(
+                "credential", f"the token endpoint {point.url}", "emulated", "sent on", example, proven=False
+            )
 
 
 def _request(credential: Credential, method: str = "", path: str = "") -> Step:
@@ -59,8 +76,13 @@ def _listed(items: object) -> str:
 
 
 def _widenings(before: Credential, after: Credential) -> Iterator[tuple[str, str, str, Step]]:
-    if before.methods and (added := (after.methods or {"GET", "POST", "DELETE", "OPTIONS"}) - before.methods):
-        yield "the methods", _listed(before.methods), _listed(after.methods), _using(after, min(added))
+    if before.methods and (added := (after.methods or METHODS) - before.methods):
+        yield (
+            "the methods",
+            _listed(before.methods),
+            _listed(after.methods),
+            _using(after, min(added & {"DELETE", "POST", "PUT"} or added)),
+        )
     if before.patterns and before.patterns != after.patterns:
         old, new = (
             {Glob(literal_reading(text), False) for text in each.patterns or ["/**"]}

@@ -91,7 +91,7 @@ class Offline:
             others += [(name, each) for each in (*earlier, *(token.searched if token else ()))]
         if secrets:
             roots = {name: Value(secret, (secret,)) for name, secret in secrets.items()}
-        self._store = Store(make_snapshot(policy, Secrets(roots), also_searched=others))
+        self._store = Store(make_snapshot(policy, Secrets(roots, others=others)))
         self._slots = self._store.state[0].slots
         for name, slot in self._slots.items():  # so nothing is ever minted
             slot.token, slot.renew_at, slot.usable_until, slot.doubt_after = tokens[name], inf, inf, inf

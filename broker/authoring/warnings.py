@@ -10,10 +10,10 @@ from broker.authoring.probes import Origin, origins
 from broker.codes import Denial
 from broker.policy.addresses import all_loopback
 from broker.policy.document import Place, Problem
-from broker.policy.hosts import normalize_host
+from broker.policy.hosts import normalize_host, parse_url
 from broker.policy.judge import Judge, RuleDenial
 from broker.policy.load import Loaded
-from broker.policy.model import HostPattern, Policy, Rule, Terms
+from broker.policy.model import GitHubApp, HostPattern, OAuth2, Policy, Rule, Terms
 from broker.proxy.resolver import Resolver
 from broker.scan.detectors import GROUPS
 from broker.scan.findings import ScanError
@@ -104,6 +104,13 @@ def _open_to_strangers(host: str) -> str:
 
 def _credentials(loaded: Loaded, survey: "_Survey") -> Iterator[Problem]:
     for name, credential in loaded.policy.credentials.items():
+        if isinstance(credential.provider, OAuth2 | GitHubApp):
+            target = parse_url(credential.provider.token_url)[0]
+            if target.scheme == "http" and not all_loopback(
+                Resolver().known(target.host, loaded.policy.network) or ()
+            ):
+                text = f"credential {name!r} would be minted over plain http, which is refused; use https"
+                yield Problem(loaded.files[0].root.at("credentials", name).place, text)
         nodes = loaded.files[0].root.at("credentials", name, "hosts").items()
         for node, host in zip(nodes, credential.hosts, strict=True):
             subject = f"credential {name!r} is bound to {host}"

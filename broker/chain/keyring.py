@@ -12,13 +12,11 @@ from collections.abc import Iterable
 
 from broker.codes import Code, Denial
 from broker.credentials.rotation import Reading
-from broker.credentials.sources import failure
+from broker.credentials.validity import Validity
 from broker.credentials.values import Value
 from broker.policy.model import Credential
 from broker.scan.bound import BoundSecrets, Named
 
-MAX_SEARCHED = 1024  # for one credential
-_CLOCK_DRIFT = 600  # a server may honour a token for this long past its expiry
 _AHEAD_SECONDS, _MARGIN_SECONDS = 300, 30
 _UNSTATED_LIFE = 3600
 
@@ -28,25 +26,13 @@ log = logging.getLogger(__name__)
 class Keyring:
     def __init__(self, searched: Iterable[Named], *, quickly: bool = False) -> None:
         self.secrets = BoundSecrets(searched, quickly=quickly)
-        self._until: dict[str, dict[bytes, float]] = {}
+        self._validity = Validity()
         self._lock = threading.Lock()
 
     def replace(self, credential: Credential, old: Value | None, new: Value | None) -> None:
         """Safe from any thread, and too slow for the event loop's."""
         with self._lock:
-            now, name, held = time.time(), credential.name, self._until.get(credential.name, {})
-            until = {secret: moment for secret, moment in held.items() if moment > now}
-            if old and old.expires == math.inf:
-                until |= dict.fromkeys(old.searched, now + (credential.lifetime or math.inf))
-            elif old:
-                until |= dict.fromkeys(old.searched, old.expires + _CLOCK_DRIFT)
-            until |= dict.fromkeys(new.searched if new else (), math.inf)
-            if len(until) > MAX_SEARCHED:
-                why = f"{MAX_SEARCHED:,} of its values may still be valid, and no more can be searched for"
-                raise failure(credential, f"{why}; say how long one lasts with `lifetime`")
-            added, removed = until.keys() - held.keys(), held.keys() - until.keys()
-            self.secrets.change([(name, each) for each in added], [(name, each) for each in removed])
-            self._until[name] = until
+            self.secrets.change(*self._validity.replace(credential, old, new))
 
 
 class Slot:
@@ -61,6 +47,8 @@ class Slot:
     mint_failure: Denial | None = None
     retry_at = 0.0
     failures = 0
+    doubts = 0  # tokens in a row that got a 401
+    doubted = False
 
     def __init__(self, keyring: Keyring, credential: Credential, root: Value | None) -> None:
         """`root` is searched for already."""
@@ -92,7 +80,9 @@ class Slot:
         self.keyring.replace(self.credential, self.token, token)
         life = token.expires - asked_at if token.expires < math.inf else _UNSTATED_LIFE
         margin = min(_MARGIN_SECONDS, life / 10)
-        self.token, self.doubt_after, self.usable_until = token, asked_at + margin, asked_at + life - margin
+        self.doubts = min(self.doubts + 1, 20) if self.doubted else 0
+        self.doubt_after = asked_at + margin * 2**self.doubts
+        self.token, self.usable_until = token, asked_at + life - margin
         self.renew_at = asked_at + life - min(_AHEAD_SECONDS, life / 4)
 
     def value(self) -> Value:

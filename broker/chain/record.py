@@ -9,6 +9,7 @@ from broker.chain.review import Review
 from broker.codes import Denial
 from broker.scan.small import SmallSearch
 
+FAILED = "Governed vendor tool execution failed"
 MAX_REASON = 512
 MAX_PATH = 2048
 
@@ -67,7 +68,7 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
         record["answeredBy"] = review.answered_by
     if denial:
         record |= {
-            "message": "Governed vendor tool execution failed",
+            "message": FAILED,
             "code": denial.code.text,
             "childExecId": review.flow.id,
             "executionTier": "proxy",

@@ -9,7 +9,7 @@ from broker.chain.keyring import Slot
 from broker.chain.snapshot import Snapshot, Store, make_snapshot, snapshot_of
 from broker.codes import Code, Denial
 from broker.credentials.rotation import RETRY_SECONDS, Rotation
-from broker.credentials.sources import failure, read_secrets
+from broker.credentials.sources import COMMAND_TIMEOUT, can_be_reread, failure, read_secrets
 from broker.observe.metrics import Metrics
 from broker.policy.load import load_policy
 from broker.policy.model import Credential, Policy
@@ -118,14 +118,15 @@ class ReloadingStore(Store):
     def _build(self) -> Snapshot:
         policy, keyring = self._load(), self.state[0].keyring
         slots = {name: self._slot_for(credential) for name, credential in policy.credentials.items()}
-        watchers = list(map(self._watcher_of, slots.values()))
-        for watcher in watchers:
-            watcher.read_soon()
-        parent = read_secrets((), policy.network.parent_proxy)
+        new = {slot for slot in slots.values() if slot not in self._watchers}
+        asked = [slot for slot in slots.values() if slot in new or can_be_reread(slot.credential.source)]
+        for slot in asked:
+            self._watcher_of(slot).read_soon()
+        parent, began = read_secrets((), policy.network.parent_proxy), time.monotonic()
         keyring.secrets.change(parent.searched(), ())
-        deadline = time.monotonic() + _SOURCE_SECONDS
-        for watcher in watchers:
-            watcher.settled.wait(None if self._keep_last else max(0, deadline - time.monotonic()))
+        for slot in asked:  # a new one has no last value to keep, and so the last policy stays until it has
+            patience = COMMAND_TIMEOUT + 1 if self._keep_last and slot in new else _SOURCE_SECONDS
+            self._watchers[slot].settled.wait(max(0, began + patience - time.monotonic()))
         for slot in slots.values() if self._keep_last else ():
             if slot.failure:
                 raise slot.failure

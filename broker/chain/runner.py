@@ -22,7 +22,7 @@ from broker.chain.snapshot import Store
 from broker.chain.spool import Room, Spool
 from broker.codes import Code, Denial
 from broker.credentials.placeholders import escape_for_text
-from broker.observe.audit import AuditLog
+from broker.observe.audit import NO_AUDIT, AuditLog
 from broker.observe.masking import mask_all_logs
 from broker.observe.metrics import Metrics
 from broker.policy.hosts import join_authority
@@ -30,7 +30,6 @@ from broker.policy.judge import RuleDenial
 from broker.scan.findings import ScanError, UnpacksTooFar
 
 RESOLVE = object()  # the place in a chain at which the host looks up the name
-_NO_AUDIT = "the audit log cannot be written"
 
 type Hooks = list[tuple[str, Hook]]
 
@@ -143,7 +142,7 @@ class Chain:
         if failure := self.store.state[1]:
             return Denial(failure.code, failure.reason)
         if not self.audit.flush():
-            return Denial(Code.EGRESS_UNAVAILABLE, _NO_AUDIT)
+            return Denial(Code.EGRESS_UNAVAILABLE, NO_AUDIT)
         if (left := self.time_left()) is not None and left <= 0:
             return Denial(Code.TIMEOUT, "limits.deadline has passed", lasting=True)
         return None
@@ -304,7 +303,7 @@ class Chain:
         review.flow.live = False
         record = audit_record(review, denial, self.execution_id)
         if not self.audit.write(record) and denial is None and self.audit.retract():
-            unrecorded = Denial(Code.EGRESS_UNAVAILABLE, _NO_AUDIT)
+            unrecorded = Denial(Code.EGRESS_UNAVAILABLE, NO_AUDIT)
             review.status = unrecorded.code.status
             return self.close(review, unrecorded)
         self.metrics.request(

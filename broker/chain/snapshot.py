@@ -1,7 +1,7 @@
 """A policy with its credentials, built whole and then swapped in."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -13,7 +13,6 @@ from broker.credentials.sources import Secrets
 from broker.policy.bindings import Bindings
 from broker.policy.judge import Judge
 from broker.policy.model import Policy
-from broker.scan.bound import Named
 from broker.scan.scanner import Scanner
 
 
@@ -36,10 +35,9 @@ def make_snapshot(
     secrets: Secrets,
     *,
     report_only: bool = False,
-    also_searched: Iterable[Named] = (),
     quickly: bool = False,
 ) -> Snapshot:
-    keyring = Keyring([*also_searched, *secrets.searched()], quickly=quickly)
+    keyring = Keyring(secrets.searched(), quickly=quickly)
     slots = {
         name: Slot(keyring, credential, secrets.credentials.get(name))
         for name, credential in policy.credentials.items()

@@ -5,6 +5,7 @@ import gc
 import click
 
 from broker.cli.audit import audit
+from broker.cli.call import call, pin
 from broker.cli.check import check, schema
 from broker.cli.codes import codes
 from broker.cli.demo import demo
@@ -20,7 +21,24 @@ from broker.cli.test import test
 
 
 @click.group(
-    commands=[run, serve, host, env, init, check, explain, test, diff, learn, audit, schema, codes, demo],
+    commands=[
+        run,
+        serve,
+        host,
+        call,
+        pin,
+        env,
+        init,
+        check,
+        explain,
+        test,
+        diff,
+        learn,
+        audit,
+        schema,
+        codes,
+        demo,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="egress-broker")

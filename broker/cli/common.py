@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -78,17 +79,30 @@ class CannotAnswer(click.ClickException):
         return cls(startup_failure(denial))
 
 
-def _default_state_dir() -> Path:
+def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "egress-broker"
 
 
 state_dir_option = click.option(
     "--state-dir",
     type=PATH,
-    default=_default_state_dir,
+    default=default_state_dir,
     metavar="DIR",
     help="Holds the CA and its key.  [default: ~/.local/state/egress-broker]",
 )
+
+
+ledger_option = click.option(
+    "--ledger",
+    type=PATH,
+    metavar="FILE",
+    help="Calls' answers.  [default: ~/.local/state/egress-broker/calls.db]",
+)
+
+
+def check_ca_options(options: dict[str, Any]) -> None:
+    if bool(options["ca_cert"]) != bool(options["ca_key"]):
+        raise CannotAnswer("--ca-cert and --ca-key go together")
 
 
 def proxy_token() -> str:

@@ -1,9 +1,10 @@
 """`egress-broker host`"""
 
 import importlib.util
-import logging
 import os
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,10 +15,14 @@ from broker.cli.common import (
     admin_option,
     audit_option,
     ca_options,
+    check_ca_options,
+    default_state_dir,
     grace_option,
+    ledger_option,
     listener,
 )
 from broker.codes import Denial
+from broker.observe.text import log_to_stderr
 
 CONTROL_TOKEN, STORE_KEY = "EGRESS_BROKER_CONTROL_TOKEN", "EGRESS_BROKER_STORE_KEY"
 _SHORTEST_TOKEN, _SHORTEST_KEY = 16, 32
@@ -31,10 +36,11 @@ def _duration(text: str) -> float:
 
 def _print_document(context: click.Context, _option: click.Parameter, wanted: bool) -> None:
     if wanted:
+        from broker.calls import service
         from broker.cli.output import print_json
-        from broker.host.openapi import document
+        from broker.host import api, openapi
 
-        print_json(document())
+        print_json(openapi.document([*api.ROUTES, *service.ROUTES]))
         context.exit()
 
 
@@ -47,6 +53,8 @@ def _print_document(context: click.Context, _option: click.Parameter, wanted: bo
 @click.option("--store", default="", envvar="EGRESS_BROKER_STORE", show_envvar=True, metavar="URL",
               help="Valkey or Redis, to share grants between hosts.  [default: in memory]")  # fmt: skip
 @click.option("--store-timeout", type=_duration, default="2s", show_default=True, metavar="TIME")
+@click.option("--tools", type=PATH, metavar="FILE", help="The extensions that POST /v1/calls may run.")
+@ledger_option
 @ca_options
 @click.option("--intermediate-life", type=_duration, default="24h", show_default=True, metavar="TIME",
               help="Of the certificate that your CA signs for each worker.")  # fmt: skip
@@ -58,7 +66,7 @@ def _print_document(context: click.Context, _option: click.Parameter, wanted: bo
 @grace_option
 @click.option("--openapi", is_flag=True, is_eager=True, expose_value=False, callback=_print_document,
               help="Print the control API's OpenAPI document, and exit.")  # fmt: skip
-def host(**options: Any) -> None:
+def host(tools: Path | None, ledger: Path | None, **options: Any) -> None:
     """Run a broker for each sandbox on this machine, under a control API.
 
     On TCP, set EGRESS_BROKER_CONTROL_TOKEN. With --store, set EGRESS_BROKER_STORE_KEY alike on every host.
@@ -71,7 +79,6 @@ def host(**options: Any) -> None:
         "host needs Linux": sys.platform != "linux",
         "--control is unix:PATH or IP:PORT": isinstance(options["control"], Vsock),
         "--tls-cert and --tls-key go together": bool(options["tls_cert"]) != bool(options["tls_key"]),
-        "--ca-cert and --ca-key go together": bool(options["ca_cert"]) != bool(options["ca_key"]),
         f"on TCP, the control API needs --tls-cert, --tls-key, and {_SHORTEST_TOKEN} or more characters in "
         f"{CONTROL_TOKEN}": on_tcp and not (options["tls_cert"] and len(token) >= _SHORTEST_TOKEN),
         f"--store needs {_SHORTEST_KEY} or more random characters in {STORE_KEY}, "
@@ -82,10 +89,14 @@ def host(**options: Any) -> None:
     for message in (message for message, applies in refusals.items() if applies):
         raise CannotAnswer(message)
 
+    check_ca_options(options)
+
+    from broker.calls.service import layer
     from broker.host.service import Settings, run
 
-    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")
+    log_to_stderr()
     try:
-        run(Settings(token=token, store_key=store_key, **options))
+        calls = partial(layer, tools, ledger or default_state_dir() / "calls.db")
+        run(Settings(token=token, store_key=store_key, **options), calls)
     except Denial as denial:
         raise CannotAnswer.because(denial) from None

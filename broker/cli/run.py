@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import os
 import re
@@ -14,6 +13,7 @@ import click
 
 from broker.cli.common import PATH, addon_option, policy_option, report_only_option
 from broker.codes import Code, Denial
+from broker.observe.text import log_to_stderr
 
 if TYPE_CHECKING:
     from broker.sandbox.mounts import Mount
@@ -81,7 +81,7 @@ def run(as_json: bool, fail_on_denial: bool, quiet: bool, **options: Any) -> Non
         raise click.UsageError("--mount has no meaning with --no-isolation")
     if not options["command"][0] or math.isnan(options["grace"]) or str(options["audit"]) == "-":
         raise click.UsageError("the command must have a name, --grace a number, and --audit a file")
-    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")
+    log_to_stderr()
     with contextlib.closing(Launcher(capture=as_json)) as launcher:
         result = _run(launcher, options)
     launcher.terminal.take_back(reset=bool(result.failure) or (result.status or 0) < 0)

@@ -1,6 +1,5 @@
 """`egress-broker serve`"""
 
-import logging
 from ipaddress import ip_network
 from typing import Any
 
@@ -15,6 +14,7 @@ from broker.cli.common import (
     admin_option,
     audit_option,
     ca_options,
+    check_ca_options,
     grace_option,
     listener,
     policy_option,
@@ -23,6 +23,7 @@ from broker.cli.common import (
     state_dir_option,
 )
 from broker.codes import Denial
+from broker.observe.text import log_to_stderr
 
 
 def _network(text: str) -> object:
@@ -59,8 +60,7 @@ def serve(**options: Any) -> None:
             f"anyone who can reach {exposed[0]} could use your credentials; "
             f"set {TOKEN_VARIABLE} or give --allow-client"
         )
-    if bool(options["ca_cert"]) != bool(options["ca_key"]):
-        raise CannotAnswer("--ca-cert and --ca-key go together")
+    check_ca_options(options)
     if options["export_dir"] and options["state_dir"].resolve().is_relative_to(
         options["export_dir"].resolve()
     ):
@@ -68,7 +68,7 @@ def serve(**options: Any) -> None:
 
     from broker.service import Settings, run
 
-    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")
+    log_to_stderr()
     try:
         run(Settings(token=proxy_token(), **options))
     except Denial as denial:

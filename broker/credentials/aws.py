@@ -42,6 +42,7 @@ class _Keys(msgspec.Struct, rename="pascal"):
     secret_access_key: str
     session_token: str | None = None
     expiration: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    token: str | None = None  # a container's endpoint calls the session token so
 
 
 def require_botocore() -> None:
@@ -56,7 +57,9 @@ def keys(origin: str, text: str, settings: Aws, source: Source) -> Value:
     if text.startswith("{"):
         try:
             given = msgspec.json.decode(text)
-            found = msgspec.convert(given.get("Credentials", given), _Keys)  # STS wraps them
+            members = given.get("Credentials") or given.get("AccessKey") or given  # STS and IAM wrap them
+            found = msgspec.convert(members, _Keys)
+            found.session_token = found.session_token or found.token
         except (msgspec.MsgspecError, RecursionError):
             raise ValueError(
                 f"{origin} is not JSON with AccessKeyId and SecretAccessKey in AWS's form"

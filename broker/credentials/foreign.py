@@ -11,20 +11,21 @@ from broker.policy.model import Credential
 
 _SHORTEST = 16  # of a token. Less may stand beside a placeholder, or under a name that has other uses
 _ALWAYS = {b"authorization", b"cookie"}
-_HEADERS = re.compile(
-    rb"(?:.*-)?(?:api-?key|(?:access|application|auth|client|license|secret|subscription)-key|api-?token"
-    rb"|(?:access|auth|bearer|deploy|job|private|security|session|vault)-token|client-secret"
-    rb"|auth|authorization|password)|(?:x-)?(?:key|token|secret)"
+_HEADERS = re.compile(rb".*(?:key|token|secret|password|auth|authorization|jwt|art-api)")
+# Such names are common for what is no credential, or belongs to the one that the broker gives.
+_HARMLESS = re.compile(
+    rb"idempoten|page|paging|cursor|continuation|next|sync|[cx]srf|client-token|lock|upload|encryption"
+    rb"|websocket|partition|cache|routing|shard|public|object"
 )
 _PARAMETERS = frozenset(
-    b"""access_token accesstoken api_key apikey api_token auth auth_token awsaccesskeyid client_secret
-    googleaccessid job_token key oauth_token private_token sig subscription_key token x_amz_credential
-    x_goog_credential""".split()
+    b"""access_key access_token accesstoken api_key apikey api_secret api_token auth auth_token authorization
+    awsaccesskeyid client_secret googleaccessid job_token jwt key oauth_token password private_token secret
+    sig subscription_key token x_amz_credential x_goog_credential""".split()
 )
-_IN_BODIES = _PARAMETERS - {b"key", b"sig", b"auth"}  # these name ordinary things in forms
+_IN_BODIES = _PARAMETERS - {b"key", b"sig", b"auth", b"secret"}  # these name ordinary things in forms
 _EMAIL = re.compile(rb"[\w.+-]+@[\w-]+(?:\.[\w-]+)+(?:/token)?")
 _IN_SUBPROTOCOL = re.compile(rb"(?i)key|token|bearer|authorization")
-_FORM_FIELD = re.compile(rb"&([\w%%.-]{1,200})=([^&]{0,%d})" % (3 * LONGEST))
+_FORM_FIELD = re.compile(rb"&([\w%%.-]{1,200})=([^&\s]{0,%d})" % (3 * LONGEST))
 _PART = re.compile(
     rb'[Nn][Aa][Mm][Ee]="?([\w.-]{1,64})"?(?:[^\r\n]{0,200}\r?\n){1,4}?\r?\n([^\r\n]{0,%d})' % LONGEST
 )
@@ -45,10 +46,13 @@ class Foreign:
         self._parameters = {_parameter(name) for kind, _, name in placements if kind == b"query"}
         self._users = {credential.user.encode() for credential in credentials if credential.user}
         self._without = finder.without
+        self._stamps = {finder.without(each.stamp.encode().partition(b": ")[2]) for each in credentials}
 
     def _is_own(self, value: bytes, *, certain: bool) -> bool:
         """`certain`: whatever stands here is a credential, however short."""
         rest = self._without(value)
+        if rest != value and rest in self._stamps:
+            return False
         return len(rest) >= (1 if certain and rest == value else _SHORTEST)
 
     def _in_authorization(self, value: bytes) -> bool:
@@ -76,7 +80,9 @@ class Foreign:
                 found = bool(_IN_SUBPROTOCOL.search(value)) and self._without(value) == value
             else:
                 certain = lower in self._headers
-                found = (certain or bool(_HEADERS.fullmatch(lower))) and self._is_own(value, certain=certain)
+                found = (
+                    certain or bool(_HEADERS.fullmatch(lower) and not _HARMLESS.search(lower))
+                ) and self._is_own(value, certain=certain)
             if found:
                 return name
         return None

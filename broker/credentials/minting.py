@@ -32,6 +32,7 @@ class _AccessToken(msgspec.Struct):
     """RFC 6749 5.1. Some servers quote the number."""
 
     access_token: str
+    token_type: str | None = None
     expires_in: Annotated[float, msgspec.Meta(le=2**40)] | None = None
 
 
@@ -81,6 +82,8 @@ def token_from(provider: OAuth2 | GitHubApp, body: bytes, asked_at: float) -> Va
     try:
         if isinstance(provider, OAuth2):
             access = msgspec.json.decode(body, type=_AccessToken, strict=False)
+            if (access.token_type or "").lower() in ("dpop", "mac"):  # RFC 6749 7.1
+                raise ValueError("its token needs a proof of possession with each request")
             text = access.access_token
             expires = math.inf if access.expires_in is None else asked_at + access.expires_in
         else:

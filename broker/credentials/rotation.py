@@ -21,8 +21,8 @@ type Reading = Value | Denial | None  # None if the credential is optional and h
 class Watcher:
     """Tells `give` of each change, from its own thread."""
 
-    def __init__(self, credential: Credential, give: Callable[[Reading], None], path: str | None) -> None:
-        self._credential, self._give, self._path = credential, give, path
+    def __init__(self, credential: Credential, give: Callable[[Reading], None]) -> None:
+        self._credential, self._give = credential, give
         self._woken, self._lock = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
         self._stopped = False
@@ -32,7 +32,7 @@ class Watcher:
 
     def follow(self, current: Reading) -> None:
         """Goes on from a reading that was made elsewhere."""
-        if self._credential.rotates:
+        if self._credential.rotates and sources.can_be_reread(self._credential.source):
             self._start(current, at_once=False)
 
     def read_soon(self) -> None:
@@ -44,9 +44,6 @@ class Watcher:
         self._woken.set()
 
     def _start(self, current: Reading, *, at_once: bool) -> None:
-        file = self._credential.source.file
-        if file and not at_once and not sources.can_be_reread(file):
-            return
         self._thread = threading.Thread(target=self._run, args=(current, at_once), name="source", daemon=True)
         self._thread.start()
 
@@ -65,7 +62,7 @@ class Watcher:
     def _interval(self, current: Reading) -> float | None:
         source, wait = self._credential.source, self._credential.refresh or math.inf
         if source.file:
-            return POLL_SECONDS if sources.can_be_reread(source.file) else None
+            return POLL_SECONDS if sources.can_be_reread(source) else None
         if source.command and isinstance(current, Denial):
             return min(wait, RETRY_SECONDS)
         if source.command and isinstance(current, Value) and current.expires < math.inf:
@@ -78,7 +75,7 @@ class Watcher:
         if self._credential.source.file:
             self._overdue_at = time.monotonic() + _FILE_SECONDS
         try:
-            raw = sources.read_raw(self._credential.source, self._path)
+            raw = sources.read_raw(self._credential.source)
             return raw, b"+" + raw
         except ValueError as error:
             return error, b"-" + str(error).encode(errors="replace")
@@ -87,7 +84,9 @@ class Watcher:
 
     def _read(self, current: Reading) -> Reading:
         (raw, mark), file = self._text(), self._credential.source.file
-        while file and mark != self._given and sources.can_be_reread(file):  # it may be half written
+        while (
+            file and mark != self._given and sources.can_be_reread(self._credential.source)
+        ):  # it may be half written
             time.sleep(POLL_SECONDS)
             earlier, (raw, mark) = mark, self._text()
             if mark == earlier:
@@ -110,16 +109,13 @@ class Watcher:
 
 
 class Rotation:
-    """`path` is where commands are looked for, if not on this process's PATH."""
-
-    def __init__(self, path: str | None = None) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._watchers: set[Watcher] = set()
         self._stopped = threading.Event()
         self._monitor: threading.Thread | None = None
 
     def watcher(self, credential: Credential, give: Callable[[Reading], None]) -> Watcher:
-        self._watchers.add(watcher := Watcher(credential, give, self._path))
+        self._watchers.add(watcher := Watcher(credential, give))
         if credential.source.file and not self._monitor:
             self._monitor = threading.Thread(target=self._look_for_hangs, name="sources", daemon=True)
             self._monitor.start()

@@ -4,8 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from broker.codes import Code, Denial
@@ -21,31 +20,30 @@ COMMAND_TIMEOUT = 30
 class Secrets(NamedTuple):
     credentials: Mapping[str, Value]
     parent: tuple[bytes, ...] = ()  # the parent proxy's `user:password`, then its password
+    others: Sequence[Named] = ()  # values that are only searched for
 
     def __repr__(self) -> str:
         return "Secrets()"
 
     def searched(self) -> Iterator[Named]:
+        yield from self.others
         yield from (("parent_proxy", secret) for secret in self.parent if len(secret) >= MIN_SECRET)
         yield from ((name, secret) for name, value in self.credentials.items() for secret in value.searched)
 
 
-def read_secrets(
-    credentials: Iterable[Credential], parent: ParentProxy | None, path: str | None = None
-) -> Secrets:
-    """`path` is where commands are looked for, if not on this process's PATH."""
-    found = {each.name: value for each in credentials if (value := read_credential(each, path))}
+def read_secrets(credentials: Iterable[Credential], parent: ParentProxy | None) -> Secrets:
+    found = {each.name: value for each in credentials if (value := read_credential(each))}
     if not parent or parent.user is None:
         return Secrets(found)
     given = parent.password or ""
-    password = _read_password(given, path) if isinstance(given, Source) else given.encode()
+    password = _read_password(given) if isinstance(given, Source) else given.encode()
     return Secrets(found, (parent.user.encode() + b":" + password, password))
 
 
-def read_credential(credential: Credential, path: str | None = None) -> Value | None:
+def read_credential(credential: Credential) -> Value | None:
     """None if the credential is optional and has no value."""
     try:
-        raw = read_raw(credential.source, path)
+        raw = read_raw(credential.source)
     except ValueError as error:
         return value_of(credential, error)
     return value_of(credential, raw)
@@ -82,9 +80,9 @@ def _parse(credential: Credential, text: str) -> Value:
     return values.token(origin, text)
 
 
-def _read_password(source: Source, path: str | None) -> bytes:
+def _read_password(source: Source) -> bytes:
     try:
-        return values.one_line(_origin(source), values.as_text(_origin(source), read_raw(source, path)), 1)
+        return values.one_line(_origin(source), values.as_text(_origin(source), read_raw(source)), 1)
     except ValueError as error:
         raise Denial(Code.CONTEXT_INVALID, f"the parent proxy's password: {error}") from None
 
@@ -95,15 +93,15 @@ def _origin(source: Source) -> str:
     return "the command's output" if source.command else "its value in `secrets`"
 
 
-def read_raw(source: Source, path: str | None) -> bytes:
+def read_raw(source: Source) -> bytes:
     if source.env:
         return os.environb.get(source.env.encode(), b"")
-    return _read_file(source) if source.file else _run(source, path)
+    return _read_file(source) if source.file else _run(source)
 
 
-def can_be_reread(file: Path) -> bool:
+def can_be_reread(source: Source) -> bool:
     """A pipe gives its secret once."""
-    return os.path.isfile(file) or not os.path.exists(file)
+    return not source.file or os.path.isfile(source.file) or not os.path.exists(source.file)
 
 
 def _read_file(source: Source) -> bytes:
@@ -116,7 +114,7 @@ def _read_file(source: Source) -> bytes:
         raise kind(f"cannot read {source.file}: {error.strerror}") from None
 
 
-def _run(source: Source, path: str | None) -> bytes:
+def _run(source: Source) -> bytes:
     assert source.command
     program = source.command[0]
     try:
@@ -124,7 +122,7 @@ def _run(source: Source, path: str | None) -> bytes:
         process = subprocess.Popen(
             source.command,
             cwd=source.directory,
-            env=None if path is None else os.environ | {"PATH": path},
+            env={**os.environ, **source.variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

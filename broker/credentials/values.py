@@ -69,7 +69,12 @@ def client_secret(origin: str, text: str) -> Value:
 def private_key(origin: str, text: str) -> Value:
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+    from cryptography.hazmat.primitives.serialization import (
+        Encoding,
+        NoEncryption,
+        PrivateFormat,
+        load_pem_private_key,
+    )
 
     pem = text.replace("\\n", "\n").encode()  # as CI systems hold one in a variable
     try:
@@ -78,6 +83,7 @@ def private_key(origin: str, text: str) -> Value:
         key = None
     if not isinstance(key, RSAPrivateKey):
         raise ValueError(f"{origin} is not an RSA private key in PEM, with no passphrase")
-    body = b"".join(re.findall(rb"-----([^-]+)-----END [A-Z ]*PRIVATE KEY", pem)[0].split())
-    lines = [body[start : start + 64] for start in range(0, len(body) - 63, 64)]
+    form = PrivateFormat.TraditionalOpenSSL if b"BEGIN RSA" in pem else PrivateFormat.PKCS8
+    pem = key.private_bytes(Encoding.PEM, form, NoEncryption())
+    lines = [line for line in pem.splitlines() if len(line) == 64]
     return Value(pem, tuple(lines[len(lines) // 3 :]))  # the first lines hold the public key

@@ -1,9 +1,11 @@
 """The control API: its routes, and HTTP around the supervisor."""
 
+import asyncio
 import hmac
 import logging
+import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,10 +13,11 @@ from aiohttp import web
 
 from broker.codes import Code, Denial
 from broker.host import messages
-from broker.host.supervisor import NoSuchSandbox, Supervisor
+from broker.host.supervisor import NoSuchSandbox
 from broker.observe.masking import masked_reason
 
 MAX_BODY = 2**20
+_LOOK_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +25,13 @@ log = logging.getLogger(__name__)
 class Route(NamedTuple):
     method: str
     path: str
-    action: str  # the supervisor's method, which is given the path's id and then the body
+    action: str  # its owner's method, which is given the path's id and then the body
     summary: str
     body: type | None
     answer: type
     status: int = 200
+    render: Callable[[Any], web.Response] | None = None  # for an answer that may itself be a failure
+    abandoned: bool = False  # the action is cancelled if the client goes away
 
 
 _ONE = "/v1/sandboxes/{id}"
@@ -81,14 +86,25 @@ ROUTES = (
 type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def _json(value: object, status: int = 200, **headers: str) -> web.Response:
+def as_json(value: object, status: int = 200, **headers: str) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(value), status=status, content_type="application/json", headers=headers
     )
 
 
-def _handler(supervisor: Supervisor, route: Route) -> Handler:
-    action = getattr(supervisor, route.action)
+async def _while_connected(request: web.Request, work: Awaitable[Any]) -> Any:
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
+            if not request.transport or request.transport.is_closing():
+                raise ConnectionError
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def _handler(owner: object, route: Route) -> Handler:
+    action = getattr(owner, route.action)
     if_malformed = Code.GRANT_INVALID if route.body is messages.NewGrant else Code.REQUEST_INVALID
 
     async def handle(request: web.Request) -> web.Response:
@@ -98,19 +114,21 @@ def _handler(supervisor: Supervisor, route: Route) -> Handler:
                 arguments.append(msgspec.json.decode(await request.read(), type=route.body))
             except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
                 raise Denial(if_malformed, f"the body is not as described: {error}") from None
-        return _json(await action(*arguments), route.status)
+        work = action(*arguments)
+        answer = await (_while_connected(request, work) if route.abandoned else work)
+        return route.render(answer) if route.render else as_json(answer, route.status)
 
     return handle
 
 
 def application(
-    supervisor: Supervisor, token: str, document: object, failures: Counter[tuple[str, ...]]
+    routes: Sequence[tuple[object, Route]], token: str, document: object, failures: Counter[tuple[str, ...]]
 ) -> web.Application:
-    """With a `token`, every request must bear it."""
+    """Each route comes with its owner. With a `token`, every request must bear it."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        status = 0
+        status, request_id = 0, str(uuid.uuid4())
         try:
             scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
             given = offered.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
@@ -129,20 +147,23 @@ def application(
         except (web.RequestPayloadError, ConnectionError):
             denial = Denial(Code.REQUEST_INVALID, "the body could not be read")
         except Exception as error:
-            log.error("a control request failed", exc_info=error)
+            log.error("control request %s failed", request_id, exc_info=error)
             denial = Denial(Code.EXECUTION_FAILED, f"unexpected {type(error).__name__}")
         failures[denial.code.text,] += 1
         envelope = denial.envelope(repeatable=True)
         envelope["metadata"]["reason"] = masked_reason(denial)[:8192]
         challenge = {"WWW-Authenticate": "Bearer"} if denial.code is Code.UNAUTHORIZED else {}
-        return _json(
-            envelope, status or denial.code.status, **{"X-Egress-Error": denial.code.text}, **challenge
+        return as_json(
+            envelope,
+            status or denial.code.status,
+            **{"X-Egress-Error": denial.code.text, "X-Egress-Request-Id": request_id},
+            **challenge,
         )
 
     async def describe(_: web.Request) -> web.Response:
-        return _json(document)
+        return as_json(document)
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY)
-    app.add_routes([web.route(route.method, route.path, _handler(supervisor, route)) for route in ROUTES])
+    app.add_routes([web.route(route.method, route.path, _handler(owner, route)) for owner, route in routes])
     app.add_routes([web.get("/v1/openapi.json", describe)])
     return app

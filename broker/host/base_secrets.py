@@ -9,10 +9,14 @@ from functools import partial
 from broker.codes import Denial
 from broker.credentials.rotation import Reading, Rotation, Watcher
 from broker.credentials.sources import Secrets, failure, read_secrets
+from broker.credentials.validity import Validity
+from broker.credentials.values import Value
 from broker.host.grants import Base
 from broker.policy.model import Credential
+from broker.scan.bound import Named
 
 _WAIT_SECONDS = 2  # for a command at a grant; a slower one's value follows when it comes
+_OF_GRANTS = 32
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +26,17 @@ type Listener = Callable[[str, Reading], None]
 class BaseSecrets:
     """A source that rotates is shared by all sandboxes. Any other command runs anew for each."""
 
-    def __init__(self, base: Base, first: Secrets) -> None:
+    def __init__(self, base: Base, first: Secrets, earlier: "BaseSecrets | None" = None) -> None:
         self.base = base
         self._loop = asyncio.get_running_loop()
-        self._readings: dict[str, Reading] = {name: first.credentials.get(name) for name in base.credentials}
+        self._validity: Validity = earlier._validity if earlier else Validity()
+        self._last: dict[str, Value | None] = earlier._last if earlier else {}  # that each source gave
+        self._of_grants: dict[Named, None] = earlier._of_grants if earlier else {}
+        self._readings: dict[str, Reading] = {}
         self._subscriptions: set[Subscription] = set()
         self._retired = False
+        for name in base.credentials:
+            self._changed(name, first.credentials.get(name))
         self.rotation = Rotation()
         for name, credential in base.credentials.items():
             self.rotation.watcher(credential, partial(self.from_thread, self._changed, name)).follow(
@@ -39,11 +48,27 @@ class BaseSecrets:
             self._loop.call_soon_threadsafe(listener, name, reading)
 
     def _changed(self, name: str, reading: Reading) -> None:
+        try:
+            if not isinstance(reading, Denial):
+                self._validity.replace(self.base.credentials[name], self._last.get(name), reading)
+                self._last[name] = reading
+        except Denial as denial:
+            reading = denial
         self._readings[name] = reading
         if isinstance(reading, Denial):
             log.error("%s: %s, so requests that need it are denied", reading.code, reading.reason)
         for subscription in self._subscriptions:
             subscription.take(name, reading)
+
+    def remember(self, name: str, reading: Reading) -> None:
+        """A value for one sandbox. The command may give each a new one, so only the latest are kept."""
+        for secret in reading.searched if isinstance(reading, Value) else ():
+            self._of_grants[name, secret] = None
+            if len(self._of_grants) > _OF_GRANTS:
+                del self._of_grants[next(iter(self._of_grants))]
+
+    def searched(self) -> list[Named]:
+        return [*self._validity.current(), *self._of_grants]
 
     def available(self) -> dict[str, bool]:
         return {name: not isinstance(reading, Denial) for name, reading in self._readings.items()}
@@ -86,6 +111,8 @@ class Subscription:
 
     def take(self, name: str, reading: Reading) -> None:
         self.changes[name] = reading
+        if name in self._unread:
+            self._secrets.remember(name, reading)
         self._unread.discard(name)
         self.changed.set()
 
@@ -100,7 +127,7 @@ class Subscription:
                     self.changed.clear()
         readings, self.changes = self.changes, {}
         values = {name: found for name, found in readings.items() if found and not isinstance(found, Denial)}
-        return Secrets(values, password), {
+        return Secrets(values, password, self._secrets.searched()), {
             n: found.reason for n, found in readings.items() if isinstance(found, Denial)
         }
 

@@ -25,8 +25,9 @@ from broker.policy.files import PRESET_PREFIX, Library
 from broker.policy.hosts import Target
 from broker.policy.judge import Judge
 from broker.policy.load import PolicyError, build, load
-from broker.policy.model import Credential, HostPattern, Limits, NetworkSettings, Policy, Rate, Rule, Terms
+from broker.policy.model import Credential, Limits, NetworkSettings, Policy, Rate, Rule, Terms
 
+ACCOUNT = "account"  # the one secret of a grant for an extension
 _NAME = Path("grant")  # for its policy, in messages
 _BASE_KEYS = ("version", "include", "network", "deny", "credentials", "limits", "tests")
 _OF_THE_HOST = ("spool_bytes", "message_bytes", "connections")  # a grant cannot raise these above the base's
@@ -48,6 +49,7 @@ class Grant(msgspec.Struct, rename="camel"):
     budgets: Budgets
     execution_id: str
     expires_at: float
+    artifact: str = ""  # the SHA-256 of the one extension that it is for; it then has no policy
 
     def __repr__(self) -> str:
         return f"Grant({self.execution_id!r})"
@@ -192,7 +194,7 @@ def _narrowed(operators: Credential, asked: Credential) -> Credential:
     auth = operators.auth if asked.auth is Credential.DEFAULT_AUTH else asked.auth
     methods, scoped = asked.methods or operators.methods, asked if asked.paths else operators
     if (
-        not all(any(_is_within(host, outer) for outer in operators.hosts) for host in asked.hosts)
+        not all(any(outer.includes(host) for outer in operators.hosts) for host in asked.hosts)
         or not auth <= operators.auth
         or (methods and operators.methods and not methods <= operators.methods)
         or (operators.paths and not set(scoped.patterns) <= set(operators.patterns))
@@ -219,12 +221,6 @@ def _narrowed(operators: Credential, asked: Credential) -> Credential:
             key: getattr(asked, key) or getattr(operators, key)
             for key in ("env", "alias", "stamp", "emulate")
         },
-    )
-
-
-def _is_within(inner: HostPattern, outer: HostPattern) -> bool:
-    return (
-        outer.covers(inner.host) and outer.scheme in (None, inner.scheme) and outer.port in (None, inner.port)
     )
 
 

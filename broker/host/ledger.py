@@ -1,6 +1,7 @@
 """The one audit log and the one set of metrics, both fed by every worker's records."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 
@@ -34,6 +35,11 @@ class Ledger:
                 record.code or "", "", record.duration_ms / 1000, record.request_bytes, record.response_bytes
             )
             self.audit.append(line[:-1] + ending)
+        self.flush()
+
+    def add(self, record: dict[str, Any]) -> None:
+        """One that is not a worker's."""
+        self.audit.append(msgspec.json.encode(record))
         self.flush()
 
     def flush(self) -> bool:

@@ -8,15 +8,15 @@ from broker.host.grants import Budgets
 
 type State = Literal["waiting", "ready", "cancelled", "crashed", "destroying"]
 
-_LINE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
+LINE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 _FILE = r"^/[^\x00-\x1f\x7f]*[^\x00-\x1f\x7f/.]$(?!\n)"
 
 
-class _Request(Struct, rename="camel", forbid_unknown_fields=True):
+class Body(Struct, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class NewSandbox(_Request):
+class NewSandbox(Body):
     listen: Annotated[
         str, Meta(description="unix:PATH, vsock:CID:PORT, or IP:PORT. Port 0 picks a free one.")
     ]
@@ -27,7 +27,7 @@ class NewSandbox(_Request):
     proxy_url: Annotated[
         str,
         Meta(
-            pattern=_LINE,
+            pattern=LINE,
             description="The broker as the guest sees it. Default: the TCP address, or the relay's.",
         ),
     ] = ""
@@ -36,21 +36,25 @@ class NewSandbox(_Request):
     )
 
 
-class NewGrant(_Request):
+class NewGrant(Body):
     policy: Annotated[
         str, Meta(description="YAML text. It has no `network` and no `from`, and includes only presets.")
-    ]
+    ] = ""
+    artifact: Annotated[
+        str,
+        Meta(pattern="^([0-9a-f]{64})?$", description="In place of `policy`: the extension that it is for."),
+    ] = ""
     secrets: Annotated[dict[str, str], Meta(description="Values by credential name.")] = {}
     expires_in: Annotated[
         float, Meta(gt=0, le=86400, description="Seconds within which it must be installed.")
     ] = 60
     execution_id: Annotated[
-        str, Meta(pattern=_LINE, max_length=200, description="For records. Default: random.")
+        str, Meta(pattern=LINE, max_length=200, description="For records. Default: random.")
     ] = ""
     budgets: Budgets = field(default_factory=Budgets)
 
 
-class Installation(_Request):
+class Installation(Body):
     grant: Annotated[str, Meta(max_length=200, description="The grant's id.")]
 
 

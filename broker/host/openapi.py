@@ -1,10 +1,11 @@
 """The control API's OpenAPI document, made from its routes and bodies."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from broker.host.api import ROUTES, Route
+from broker.host.api import Route
 from broker.host.messages import Failure
 
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
@@ -17,7 +18,10 @@ def _content(kind: type) -> dict[str, Any]:
 def _operation(route: Route) -> dict[str, Any]:
     responses = {
         str(route.status): {"description": "Done.", **_content(route.answer)},
-        "default": {"description": "A failure, with its code in `error`.", **_content(Failure)},
+        "default": {
+            "description": "A failure, with its code in `error`.",
+            **_content(route.answer if route.render else Failure),
+        },
     }
     operation: dict[str, Any] = {
         "operationId": route.action,
@@ -28,11 +32,11 @@ def _operation(route: Route) -> dict[str, Any]:
     return operation | ({"requestBody": {"required": True, **_content(route.body)}} if route.body else {})
 
 
-def document() -> dict[str, Any]:
-    kinds = [Failure, *(kind for route in ROUTES for kind in (route.body, route.answer) if kind)]
+def document(routes: Sequence[Route]) -> dict[str, Any]:
+    kinds = [Failure, *(kind for route in routes for kind in (route.body, route.answer) if kind)]
     _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: dict[str, dict[str, Any]] = {}
-    for route in ROUTES:
+    for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
     token = {"type": "http", "scheme": "bearer", "description": "Required on TCP."}
     return {

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +22,7 @@ class Sandbox:
     state: State = "waiting"
     crashed = complete = False
     execution_id: str | None = None
+    on_record: Callable[[Record], None] | None = None
 
     def __init__(self, worker: Worker, address: Address, environment: dict[str, str]) -> None:
         self.id = str(uuid.uuid4())
@@ -33,6 +35,8 @@ class Sandbox:
         self._denials: Counter[str] = Counter()
 
     def count(self, record: Record) -> None:
+        if self.on_record:
+            self.on_record(record)
         self._requests += 1
         self._request_bytes += record.request_bytes
         self._response_bytes += record.response_bytes

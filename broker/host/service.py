@@ -8,8 +8,12 @@ import signal
 import socket
 import ssl
 from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 from aiohttp import web
@@ -18,7 +22,7 @@ from broker.assemble import open_log
 from broker.codes import Code, Denial
 from broker.credentials.sources import Secrets, read_secrets
 from broker.host import openapi
-from broker.host.api import application
+from broker.host.api import ROUTES, Route, application
 from broker.host.attachment import Addresses
 from broker.host.base_secrets import BaseSecrets
 from broker.host.board import Board
@@ -28,6 +32,7 @@ from broker.host.operator_ca import OperatorCa
 from broker.host.stores import EmbeddedStore, GrantStore
 from broker.host.supervisor import Supervisor
 from broker.host.workers import Workers
+from broker.observe.audit import AuditLog
 from broker.observe.masking import mask_all_logs
 from broker.proxy import listeners
 from broker.proxy.admin import Admin
@@ -43,34 +48,75 @@ log = logging.getLogger(__name__)
 class Settings:
     """The options of `egress-broker host`."""
 
-    control: listeners.Address
-    tls_cert: Path | None
-    tls_key: Path | None
-    token: str = field(repr=False)
-    base_policy: Path | None
-    store: str = field(repr=False)
-    store_key: str = field(repr=False)
-    store_timeout: float
-    ca_cert: Path | None
-    ca_key: Path | None
-    intermediate_life: float
-    audit: Path | None
-    admin: tuple[str, int] | None
-    max_sandboxes: int
-    spares: int
-    grace: float
+    control: listeners.Address | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    token: str = field(default="", repr=False)
+    base_policy: Path | None = None
+    store: str = field(default="", repr=False)
+    store_key: str = field(default="", repr=False)
+    store_timeout: float = 2
+    ca_cert: Path | None = None
+    ca_key: Path | None = None
+    intermediate_life: float = 86400
+    audit: Path | None = None
+    admin: tuple[str, int] | None = None
+    max_sandboxes: int = 1000
+    spares: int = 2
+    grace: float = 10
 
 
-def run(settings: Settings) -> None:
+class Layer(NamedTuple):
+    """What something that is built on the supervisor adds to the control API, and does on SIGHUP."""
+
+    owner: object
+    routes: Sequence[Route]
+    refresh: Callable[[], None]
+
+
+type MakeLayer = Callable[[Settings, Supervisor], contextlib.AbstractAsyncContextManager[Layer]]
+
+
+def run(settings: Settings, make_layer: MakeLayer) -> None:
     """Serves until a signal comes. Raises a `Denial` if it cannot start."""
+    log.info("the audit log ends at %s", supervise(settings, partial(_serve, settings, make_layer)).head)
+
+
+def supervise[T](settings: Settings, work: Callable[[Supervisor], Awaitable[T]]) -> T:
+    """Does `work` with a supervisor, whose sandboxes end with it."""
     mask_all_logs(Scanner((), {}).mask)
-    base, board, ca = _base(settings.base_policy), Board(), None
+    (base, secrets), board, ca = _base(settings.base_policy), Board(), None
     if settings.ca_cert and settings.ca_key:
         with starting("use the CA"):
             ca = OperatorCa(load_authority(settings.ca_cert, settings.ca_key), settings.intermediate_life)
     prepare_process()
     linux.prctl(linux.DUMPABLE, 0)
-    uvloop.run(_serve(settings, base, board, ca))
+
+    async def main() -> T:
+        ledger = Ledger(open_log(settings.audit, waits=False), board)
+        async with contextlib.AsyncExitStack() as ending:
+            store = await _open_store(settings)
+            ending.push_async_callback(store.close)
+            workers = Workers(board, base.network.ca_file, settings.spares)
+            ending.push_async_callback(workers.close)
+            supervisor = Supervisor(
+                BaseSecrets(base, secrets),
+                workers,
+                store,
+                ledger,
+                Addresses(board),
+                ca,
+                settings.max_sandboxes,
+            )
+            await workers.start()
+            result = await work(supervisor)
+        if not await ledger.written_head():
+            raise Denial(
+                Code.EGRESS_UNAVAILABLE, f"{ledger.audit.unwritten:,} audit records could not be written"
+            )
+        return result
+
+    return uvloop.run(main())
 
 
 def _base(file: Path | None) -> tuple[Base, Secrets]:
@@ -81,10 +127,11 @@ def _base(file: Path | None) -> tuple[Base, Secrets]:
 async def _open_store(settings: Settings) -> GrantStore:
     if not settings.store:
         return EmbeddedStore()
+    from broker.host.shared_server import SharedServer
     from broker.host.shared_store import SharedStore
 
     with starting("use the grant store"):
-        store = SharedStore(settings.store, settings.store_key.encode(), settings.store_timeout)
+        store = SharedStore(SharedServer(settings.store, settings.store_key.encode(), settings.store_timeout))
     await store.check()
     return store
 
@@ -99,53 +146,39 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-async def _serve(settings: Settings, base: tuple[Base, Secrets], board: Board, ca: OperatorCa | None) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    ledger, addresses, tls = (
-        Ledger(open_log(settings.audit, waits=False), board),
-        Addresses(board),
-        _tls(settings),
-    )
+async def _serve(settings: Settings, make_layer: MakeLayer, supervisor: Supervisor) -> AuditLog:
+    loop, stop, tls = asyncio.get_running_loop(), asyncio.Event(), _tls(settings)
+    ledger, addresses = supervisor.ledger, supervisor.addresses
+    failures, reloads = _add_metrics(supervisor, ledger), set[asyncio.Task[None]]()
+    assert settings.control
     async with contextlib.AsyncExitStack() as ending:
-        store = await _open_store(settings)
-        ending.push_async_callback(store.close)
-        workers = Workers(board, base[0].network.ca_file, settings.spares)
-        ending.push_async_callback(workers.close)
-        supervisor = Supervisor(
-            BaseSecrets(*base), workers, store, ledger, addresses, ca, settings.max_sandboxes
-        )
-        failures = _add_metrics(supervisor, ledger)
-        await workers.start()
+        async with make_layer(settings, supervisor) as layer:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.add_signal_handler(number, stop.set)
+            loop.add_signal_handler(signal.SIGHUP, _refresh, settings, supervisor, layer, reloads)
+            if settings.admin:
+                with starting(f"listen on {listeners.Tcp(*settings.admin)}"):
+                    server = Admin(*settings.admin, ledger.metrics, supervisor.not_ready)
+                addresses.reserve(admin := listeners.Tcp(*server.socket.getsockname()[:2]))
+                log.info("metrics and health on http://%s", admin)
+            with starting(f"listen on {settings.control}"):
+                listener = listeners.bind(settings.control, mode=0o600)
+            addresses.reserve(control := listeners.as_bound(settings.control, listener))
+            ending.callback(addresses.release, control)
+            routes = [*product([supervisor], ROUTES), *product([layer.owner], layer.routes)]
+            app = application(routes, settings.token, openapi.document([*ROUTES, *layer.routes]), failures)
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            ending.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
+            log.info("control API on %s", control)
+            _tell_systemd("READY=1")
 
-        reloads: set[asyncio.Task[None]] = set()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, _refresh, settings, supervisor, ledger, reloads)
-        if settings.admin:
-            with starting(f"listen on {listeners.Tcp(*settings.admin)}"):
-                server = Admin(*settings.admin, ledger.metrics, supervisor.not_ready)
-            addresses.reserve(admin := listeners.Tcp(*server.socket.getsockname()[:2]))
-            log.info("metrics and health on http://%s", admin)
-        with starting(f"listen on {settings.control}"):
-            listener = listeners.bind(settings.control, mode=0o600)
-        addresses.reserve(control := listeners.as_bound(settings.control, listener))
-        ending.callback(addresses.release, control)
-        app = application(supervisor, settings.token, openapi.document(), failures)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        ending.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
-        log.info("control API on %s", control)
-        _tell_systemd("READY=1")
-
-        await stop.wait()
-        log.info("shutting down")
-        await supervisor.shut_down(settings.grace)
-    if not (head := await ledger.written_head()):
-        raise Denial(
-            Code.EGRESS_UNAVAILABLE, f"{ledger.audit.unwritten:,} audit records could not be written"
-        )
-    log.info("the audit log ends at %s", head)
+            await stop.wait()
+            log.info("shutting down")
+            stopped_at = loop.time()
+        await supervisor.shut_down(max(0, stopped_at + settings.grace - loop.time()))
+    return ledger.audit
 
 
 def _add_metrics(supervisor: Supervisor, ledger: Ledger) -> Counter[tuple[str, ...]]:
@@ -164,22 +197,24 @@ def _add_metrics(supervisor: Supervisor, ledger: Ledger) -> Counter[tuple[str, .
 
 
 def _refresh(
-    settings: Settings, supervisor: Supervisor, ledger: Ledger, tasks: set[asyncio.Task[None]]
+    settings: Settings, supervisor: Supervisor, layer: Layer, tasks: set[asyncio.Task[None]]
 ) -> None:
     """What SIGHUP asks for. Sandboxes keep the base policy that they were granted under."""
+    ledger = supervisor.ledger
 
     async def reload(earlier: list[asyncio.Task[None]]) -> None:
         await asyncio.gather(*earlier)
         try:
             base = await asyncio.to_thread(_base, settings.base_policy)
             supervisor.secrets.retire()
-            supervisor.secrets, supervisor.base_failure = BaseSecrets(*base), None
+            supervisor.secrets, supervisor.base_failure = BaseSecrets(*base, supervisor.secrets), None
             log.info("reloaded %s", settings.base_policy)
         except Denial as denial:
             supervisor.base_failure = denial
             log.error("%s: reload failed, so no grant is installed\n%s", denial.code, denial.reason)
         ledger.metrics.reload(supervisor.base_failure is None)
 
+    layer.refresh()
     ledger.audit.reopen()
     ledger.flush()
     if settings.base_policy:

@@ -3,23 +3,28 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from secrets import token_urlsafe
+from typing import Any
 
 from broker.codes import Code, Denial
 from broker.credentials.environment import JAVA_TRUST_STORE
 from broker.host import messages, stores
 from broker.host.attachment import Addresses
 from broker.host.base_secrets import BaseSecrets, Subscription
-from broker.host.grants import Grant, bind, is_quick_to_check
+from broker.host.grants import ACCOUNT, Grant, bind, is_quick_to_check
 from broker.host.ledger import Ledger
 from broker.host.messages import CreatedSandbox, Receipt, SandboxState
 from broker.host.operator_ca import OperatorCa
 from broker.host.sandbox import Sandbox, timestamp
 from broker.host.workers import Worker, Workers
+from broker.observe.audit import NO_AUDIT
+from broker.observe.records import Record
 from broker.proxy.ca_files import PUBLIC_FILE
 from broker.proxy.listeners import Vsock
 
@@ -52,8 +57,8 @@ class Supervisor:
         ca: OperatorCa | None,
         capacity: int,
     ) -> None:
-        self.secrets, self._workers, self._store, self._ledger = secrets, workers, store, ledger
-        self._addresses, self._ca, self._room = addresses, ca, capacity
+        self.secrets, self._workers, self.store, self.ledger = secrets, workers, store, ledger
+        self.addresses, self._ca, self._room = addresses, ca, capacity
         self._sandboxes: dict[str, Sandbox] = {}
         self._starting = 0
         self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
@@ -66,8 +71,8 @@ class Supervisor:
     def not_ready(self) -> Denial | None:
         if self.closing:
             return Denial(Code.EGRESS_CANCELLED, "the host is shutting down")
-        if not self._ledger.flush():
-            return Denial(Code.EGRESS_UNAVAILABLE, "the audit log cannot be written")
+        if not self.ledger.flush():
+            return Denial(Code.EGRESS_UNAVAILABLE, NO_AUDIT)
         return self.base_failure and Denial(self.base_failure.code, self.base_failure.reason)
 
     def _find(self, sandbox_id: str) -> Sandbox:
@@ -101,10 +106,10 @@ class Supervisor:
         )
 
     async def _start(self, request: messages.NewSandbox) -> Sandbox:
-        with self._addresses.attach(request) as (listener, address, access, environment):
+        with self.addresses.attach(request) as (listener, address, access, environment):
             worker = await self._workers.take()
             sandbox = Sandbox(worker, address, environment)
-            worker.on_records = partial(self._ledger.enter, sandbox)
+            worker.on_records = partial(self.ledger.enter, sandbox)
             guest = address.cid if isinstance(address, Vsock) else None
             try:
                 if self._ca:
@@ -130,15 +135,20 @@ class Supervisor:
 
     async def issue(self, request: messages.NewGrant) -> messages.IssuedGrant:
         execution_id, expiry = request.execution_id or str(uuid.uuid4()), time.time() + request.expires_in
-        grant, grant_id = (
-            Grant(request.policy, request.secrets, request.budgets, execution_id, expiry),
-            token_urlsafe(32),
+        grant = Grant(
+            request.policy, request.secrets, request.budgets, execution_id, expiry, request.artifact
         )
-        if is_quick_to_check(grant):
+        grant_id = token_urlsafe(32)
+        if grant.artifact:
+            if grant.policy or not grant.secrets.keys() <= {ACCOUNT}:
+                raise Denial(
+                    Code.GRANT_INVALID, f"with `artifact`, give no policy, and no secret but `{ACCOUNT}`"
+                )
+        elif is_quick_to_check(grant):
             bind(grant, self.secrets.base)
         else:
             await self._check_apart(grant)
-        await self._store.put(grant_id, grant)
+        await self.store.put(grant_id, grant)
         return messages.IssuedGrant(grant_id, execution_id, timestamp(expiry))
 
     async def _check_apart(self, grant: Grant) -> None:
@@ -152,20 +162,45 @@ class Supervisor:
                 worker.kill()
 
     async def revoke(self, grant_id: str) -> messages.Revoked:
-        if not await self._store.remove(grant_id):
+        if not await self.store.remove(grant_id):
             raise stores.unavailable()
         return messages.Revoked(True)
 
     async def install(self, sandbox_id: str, request: messages.Installation) -> SandboxState:
         """A grant is redeemed only for a sandbox that can take it. It is then spent, whatever happens."""
-        sandbox = self._find(sandbox_id)
+        return await self._install(self._find(sandbox_id), request.grant, None)
+
+    async def install_directly(
+        self, sandbox_id: str, grant: Grant, addon: object, on_record: Callable[[Record], None]
+    ) -> SandboxState:
+        """For a layer in this process. A copy of `addon`, unless that is None, joins the worker's chain."""
+        (sandbox := self._find(sandbox_id)).on_record = on_record
+        return await self._install(sandbox, grant, addon)
+
+    async def adopt(self, sandbox_id: str, sockets: Sequence[socket.socket]) -> None:
+        """Hands its worker the sockets that a launcher made."""
+        with contextlib.ExitStack() as stack:
+            for position, each in enumerate(list(map(stack.enter_context, sockets))):
+                await self._ask(sandbox_id, "adopt", position, descriptor=each.fileno())
+
+    async def report(self, sandbox_id: str) -> Any:
+        """What its addon has to say."""
+        return await self._ask(sandbox_id, "report")
+
+    async def _ask(self, sandbox_id: str, *question: Any, descriptor: int | None = None) -> Any:
+        try:
+            return await self._find(sandbox_id).worker.ask(_INSTALL_SECONDS, *question, descriptor=descriptor)
+        except OSError:
+            raise Denial(Code.EGRESS_UNAVAILABLE, "the worker ended or did not answer") from None
+
+    async def _install(self, sandbox: Sandbox, given: Grant | str, addon: object) -> SandboxState:
         async with sandbox.changing:
             _expect_waiting(sandbox)
             if denial := self.not_ready():
                 raise denial
             subscription = self.secrets.subscribe()
             try:
-                grant, variables = await self._hand_over(sandbox, request.grant, subscription)
+                grant, variables = await self._hand_over(sandbox, given, addon, subscription)
             except BaseException:
                 subscription.close()
                 raise
@@ -182,31 +217,38 @@ class Supervisor:
         return sandbox.describe(SandboxState)
 
     async def _hand_over(
-        self, sandbox: Sandbox, grant_id: str, subscription: Subscription
+        self, sandbox: Sandbox, given: Grant | str, addon: object, subscription: Subscription
     ) -> tuple[Grant, dict[str, str]]:
         from_base = await subscription.first()
-        grant = await self._redeem(sandbox, grant_id)
+        grant = await self._redeem_for(sandbox, given) if isinstance(given, str) else given
         _expect_waiting(sandbox)
         try:
             return grant, await sandbox.worker.ask(
-                _INSTALL_SECONDS, "install", grant, subscription.base, *from_base
+                _INSTALL_SECONDS, "install", grant, subscription.base, *from_base, addon
             )
         except OSError:
             raise Denial(
                 Code.GRANT_INSTALL_FAILED, "the worker ended or did not answer", lasting=True
             ) from None
 
-    async def _redeem(self, sandbox: Sandbox, grant_id: str) -> Grant:
+    async def redeem(self, grant_id: str) -> Grant:
+        if (grant := await self.store.take(grant_id)).expires_at <= time.time():
+            raise stores.expired()
+        return grant
+
+    async def _redeem_for(self, sandbox: Sandbox, grant_id: str) -> Grant:
         try:
-            grant = await self._store.take(grant_id)
+            grant = await self.redeem(grant_id)
         except Denial as denial:
             if denial.code in (Code.GRANT_TIMEOUT, Code.GRANT_STORE_UNAVAILABLE):
                 sandbox.grants.add(grant_id)
                 denial.reason += "; if the grant is then unavailable, it was spent, so issue another"
             raise
         sandbox.grants.discard(grant_id)
-        if grant.expires_at <= time.time():
-            raise stores.expired()
+        if grant.artifact:
+            raise Denial(
+                Code.INVOCATION_BINDING_MISMATCH, "the grant is for an extension, and not for any guest"
+            )
         return grant
 
     async def read(self, sandbox_id: str) -> SandboxState:
@@ -233,7 +275,7 @@ class Supervisor:
             async with sandbox.changing:
                 if sandbox_id not in self._receipts:
                     await self._remove_traces(sandbox)
-                    if not (head := await self._ledger.written_head()):
+                    if not (head := await self.ledger.written_head()):
                         raise Denial(
                             Code.CLEANUP_FAILED,
                             "the worker is gone, but its records are not in the audit log yet",
@@ -255,9 +297,9 @@ class Supervisor:
     async def _remove_traces(self, sandbox: Sandbox) -> None:
         try:
             for grant_id in list(sandbox.grants):
-                await self._store.remove(grant_id)
+                await self.store.remove(grant_id)
                 sandbox.grants.remove(grant_id)
-            self._addresses.release(sandbox.address)
+            self.addresses.release(sandbox.address)
         except (Denial, OSError) as error:
             raise Denial(
                 Code.CLEANUP_FAILED, f"the worker is gone, but not all else is shown to be: {error}"

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from broker.host import worker
 from broker.host.board import BoardReader
+from broker.observe.text import log_to_stderr
 from broker.sandbox.launcher import linux
 from broker.service import prepare_process
 
@@ -25,7 +26,7 @@ _IMPORTED_LATE = ("idna", "regex", ".http2_client", ".http2_server", ".websocket
 
 def main(requests: int, lifeline: int, board_descriptor: int) -> None:
     """Each request carries a worker's two sockets. The first message is the roots to trust for upstreams."""
-    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")
+    log_to_stderr()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the supervisor watches workers by their pidfds
     linux.prctl(linux.DUMPABLE, 0)  # workers inherit this, so that none can read another's memory
     supervisor, board = socket.socket(fileno=requests), BoardReader(board_descriptor)

@@ -16,6 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from broker.assemble import make_chain
+from broker.chain.custom import CustomAddon
 from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
 from broker.credentials.environment import JAVA_TRUST_STORE, placeholder_variables
@@ -34,6 +35,7 @@ from broker.proxy.ca_files import PUBLIC_FILE, public_files
 from broker.proxy.certificates import new_ca, new_key
 from broker.proxy.gateway import Gateway
 from broker.proxy.server import Server
+from broker.sandbox.dns import serve_socket
 from broker.sandbox.launcher import linux
 from broker.scan.search import Search
 
@@ -138,17 +140,29 @@ class Worker:
         await self._server.adopt(socket.socket(fileno=self._channel.take_descriptor()), guest=guest)
 
     async def install(
-        self, grant: Grant, base: Base, from_base: Secrets, failures: Mapping[str, str]
+        self, grant: Grant, base: Base, from_base: Secrets, failures: Mapping[str, str], addon: Any
     ) -> Mapping[str, str]:
         policy, given = bind(grant, base)
         self._from_base = base.credentials.keys() - grant.secrets.keys()
         kept = {name: value for name, value in from_base.credentials.items() if name in self._from_base}
-        snapshot = make_snapshot(policy, Secrets(kept | given, from_base.parent), quickly=True)
+        snapshot = make_snapshot(policy, from_base._replace(credentials=kept | given), quickly=True)
         for name in failures.keys() & self._from_base:
             snapshot.slots[name].failure = Denial(Code.CONTEXT_INVALID, failures[name])
+        if addon:
+            self._addon, custom = addon, [CustomAddon(type(addon).__name__.lower(), addon)]
+            self._chain = self._gateway.chain = make_chain(
+                self._store, self._chain.audit, custom, self._board, Metrics()
+            )
         self._chain.begin(grant.execution_id)
         self._store.state = (snapshot, None)
         return placeholder_variables(policy)
+
+    async def adopt(self, position: int) -> None:
+        assert self._server
+        await serve_socket(self._server, socket.socket(fileno=self._channel.take_descriptor()), position)
+
+    async def report(self) -> object:
+        return self._addon.report()
 
     async def rotate(self, name: str, news: Value | str | None) -> None:
         """A base credential's new value, or why it has none."""

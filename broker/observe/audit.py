@@ -13,6 +13,7 @@ import msgspec
 
 from broker.observe import seals
 
+NO_AUDIT = "the audit log cannot be written"
 MAX_BACKLOG = 16 * 2**20
 _STALL_SECONDS = 2
 _MAX_LAG = 2**20  # behind a slow reader, for a log that does not wait

@@ -43,6 +43,10 @@ class Record(msgspec.Struct, rename="camel", gc=False):
         return msgspec.convert(members, cls)
 
     @property
+    def may_have_had_effect(self) -> bool:
+        return (self.sent or not self.code) and self.method not in ("GET", "HEAD", "OPTIONS")
+
+    @property
     def destination(self) -> str:
         if self.scheme is None:  # the request was too malformed to have one
             return self.host or "(unknown)"

@@ -1,4 +1,6 @@
-"""Text that someone else chose, made safe to show."""
+"""Text for people to read."""
+
+import logging
 
 
 def printable(text: str) -> str:
@@ -8,3 +10,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(level=logging.INFO, format="egress-broker: %(message)s")

@@ -42,6 +42,8 @@ _AUTH = readers.either(
 
 
 def _endpoint(url: str) -> Endpoint:
+    if "*" in "/".join(url.split("/")[:3]):
+        raise ValueError("an emulated endpoint has * only in its path; name the host")
     target, query = parse_url(url)
     path = paths.compile_patterns([paths.check_pattern(target.path + query)], deny=False)
     return Endpoint(target.origin + target.path, HostPattern(*target[:3]), path)
@@ -65,7 +67,7 @@ def _stamp_setting(node: Node) -> bool | str:
     return node.value.strip()
 
 
-_BINDING: dict[str, Reader[Any]] = {
+BINDING: dict[str, Reader[Any]] = {
     "hosts": list_of(
         rules.host_reader(rules.host_pattern), empty="list the hosts that may receive this secret"
     ).about("Where the secret may go. Each also needs an allow rule."),
@@ -207,7 +209,7 @@ def _credentials(keys: Reader[dict[str, Any]]) -> Reader[dict[str, Credential]]:
 
 CREDENTIALS = _credentials(
     section(
-        {"from": SOURCE.about("Where the broker reads the secret."), **_BINDING}, required=("from", "hosts")
+        {"from": SOURCE.about("Where the broker reads the secret."), **BINDING}, required=("from", "hosts")
     )
 )
-GRANTED_CREDENTIALS = _credentials(section({"from": _NO_SOURCE, **_BINDING}, required=("hosts",)))
+GRANTED_CREDENTIALS = _credentials(section({"from": _NO_SOURCE, **BINDING}, required=("hosts",)))

@@ -90,6 +90,12 @@ class Node:
         for child in self.value if isinstance(self.value, list) else pairs:
             yield from child.walk()
 
+    def plain(self) -> object:
+        """As text, lists and dicts."""
+        if isinstance(self.value, dict):
+            return {name: value.plain() for name, (_, value) in self.value.items()}
+        return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
+
     def entries(self) -> "dict[str, tuple[Node, Node]]":
         return self.value if isinstance(self.value, dict) else {}
 

@@ -31,6 +31,13 @@ class HostPattern(Struct, frozen=True):
     def covers(self, host: str) -> bool:
         return host.endswith(self.host[1:]) if self.host[0] == "*" else host == self.host
 
+    def includes(self, other: "HostPattern") -> bool:
+        return (
+            self.covers(other.host)
+            and self.scheme in (None, other.scheme)
+            and self.port in (None, other.port)
+        )
+
     def matches(self, target: Target) -> bool:
         return (
             self.covers(target.host)
@@ -125,6 +132,7 @@ class Source(Struct, frozen=True):
     file: Path | None = None
     command: tuple[str, ...] | None = None
     written: str = ""  # the same for two copies of a policy in different folders
+    variables: Mapping[str, str] = {}  # for its command, over the broker's own
 
 
 class OAuth2(Struct, frozen=True):

@@ -45,7 +45,7 @@ def _provider(kind: type, keys: dict[str, Reader[Any]], *required: str) -> Reade
     return Reader(read, settings.schema)
 
 
-def _url_like(example: str) -> Reader[str]:
+def url_like(example: str) -> Reader[str]:
     return text(_url, f"write it in full, as in {example}", type="string", examples=[example])
 
 
@@ -54,7 +54,7 @@ PROVIDERS: dict[str, Reader[Any]] = {
     "oauth2": _provider(
         OAuth2,
         {
-            "token_url": _url_like("https://login.example.com/oauth2/token").about("It needs no allow rule."),
+            "token_url": url_like("https://login.example.com/oauth2/token").about("It needs no allow rule."),
             "client_id": string,
             "client_auth": choice("basic", "body").about("Where the client's secret goes. Default: basic."),
             "scope": list_of(string),
@@ -68,9 +68,7 @@ PROVIDERS: dict[str, Reader[Any]] = {
         {
             "app_id": matching(r"[\w.]{1,100}", "an app's id", "give its client ID or its number"),
             "installation_id": count,
-            "api_url": _url_like("https://github.example.com/api/v3").about(
-                "Default: https://api.github.com"
-            ),
+            "api_url": url_like("https://github.example.com/api/v3").about("Default: https://api.github.com"),
             "repositories": list_of(
                 matching(r"[\w.-]{1,100}", "a repository's name", "write it without its owner"),
                 empty="list some, or leave `repositories` out for all of the installation's",

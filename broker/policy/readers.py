@@ -144,6 +144,11 @@ def section(keys: Mapping[str, Reader[Any]], *, required: tuple[str, ...] = ()) 
     return Reader(read, schema | ({"type": "object", "required": list(required)} if required else {}))
 
 
+def as_written(reader: Reader[Any]) -> Reader[Any]:
+    """Checks a part of one file, which is to become a part of another."""
+    return reader.then(lambda node, _: node.plain())
+
+
 def refused(why: str) -> Reader[None]:
     def read(node: Node) -> None:
         raise node.invalid(why)

@@ -98,10 +98,10 @@ _HEADERS = list_of(
         lambda _, name: name.lower()
     )
 )
-_VERSION = matching("1", "a known version", "write `version: 1`", enum=[1, "1"], examples=[1])
+VERSION = matching("1", "a known version", "write `version: 1`", enum=[1, "1"], examples=[1])
 
 _SHARED: dict[str, Reader[Any]] = {
-    "version": _VERSION.about("Always 1."),
+    "version": VERSION.about("Always 1."),
     "include": list_of(POLICY_PATH).about("Files and presets that add rules, patterns and tests."),
     "allow": list_of(rules.ALLOW_RULE).about("What may leave. Everything else is denied."),
     "deny": list_of(rules.DENY_RULE).about("What may not leave, whatever `allow` says."),
@@ -155,6 +155,11 @@ _SCANNING: dict[str, Reader[Any]] = {
 }
 _NOT_IN_A_GRANT = readers.refused("only the host's base policy can set this; leave it out")
 
+SETTINGS = {
+    "deny": _SHARED["deny"],
+    **{key: _GLOBAL[key] for key in ("redirects", "headers", "limits")},
+    **_SCANNING,
+}
 MAIN_FILE = section(_SHARED | _GLOBAL | _SCANNING, required=("version",))
 GRANTED_FILE = section(
     _SHARED | _GLOBAL | _SCANNING | {"credentials": GRANTED_CREDENTIALS, "network": _NOT_IN_A_GRANT},
@@ -169,7 +174,7 @@ INCLUDED_FILE = section(
     }
 )
 TEST_FILE = section(
-    {"version": _VERSION, "policy": POLICY_PATH.about("The policy that these tests run on."), "tests": CASES},
+    {"version": VERSION, "policy": POLICY_PATH.about("The policy that these tests run on."), "tests": CASES},
     required=("policy", "tests"),
 )
 

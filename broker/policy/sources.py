@@ -26,11 +26,12 @@ def _command(node: Node) -> tuple[str, ...]:
     return words
 
 
+COMMAND = Reader(_command, _WORDS.schema)
 _SOURCES = section(
     {
         "env": VARIABLE.about("A variable in the broker's environment."),
         "file": PATH.about("A file that holds the secret."),
-        "command": Reader(_command, _WORDS.schema).about("A program that prints it. No shell is used."),
+        "command": COMMAND.about("A program that prints it. No shell is used."),
     }
 )
 

@@ -81,7 +81,7 @@ class Minter:
                     self._tasks.add(task := asyncio.create_task(self._refresh(slot, review.snapshot)))
                     slot.minting = task
                     task.add_done_callback(self._tasks.discard)
-                if slot.minting and now >= slot.usable_until:
+                if slot.minting and (slot.doubted or now >= slot.usable_until):
                     awaited.append(slot.minting)
         if not awaited:
             return None
@@ -92,7 +92,7 @@ class Minter:
         """After a 401. The token may have been revoked, but a sandbox must not be able to mint at will."""
         for slot in map(review.snapshot.slots.__getitem__, review.credentials):
             if slot.is_minted and time.time() > slot.doubt_after:
-                slot.renew_at = slot.usable_until = 0
+                slot.renew_at, slot.doubted = 0, True
 
     def close(self) -> None:
         for task in self._tasks:
@@ -114,7 +114,7 @@ class Minter:
             slot.retry_at, slot.failures = time.time() + pause, min(slot.failures + 1, 10)
             log.error("%s: %s", Code.CONTEXT_INVALID, reason)
         finally:
-            slot.minting = None
+            slot.minting, slot.doubted = None, False
         self._metrics.mint(name, slot.mint_failure is None)
 
     async def _mint(self, slot: Slot, snapshot: Snapshot) -> None:

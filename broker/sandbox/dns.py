@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import socket
 import struct
 from ipaddress import IPv4Address
 from typing import Any, cast
 
+from broker.proxy.server import Server
 from broker.sandbox.launcher.network import BROKER_ADDRESS
 
 _LARGEST_QUERY = 512
@@ -29,3 +31,11 @@ class StubResolver(asyncio.DatagramProtocol):
                 address = IPv4Address("127.0.0.1" if local else BROKER_ADDRESS)
                 answers = [ResourceRecord.A(question.name, address)] if question.type == types.A else []
                 self._transport.sendto(query.succeed(answers).packed, sender)
+
+
+async def serve_socket(server: Server, made: socket.socket, position: int) -> None:
+    """One of those that a launcher made, which come in order: DNS, the proxy's, and the transparent ones."""
+    if position:
+        await server.adopt(made, transparent=position > 1)
+    else:
+        await asyncio.get_running_loop().create_datagram_endpoint(StubResolver, sock=made)

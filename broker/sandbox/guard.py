@@ -28,6 +28,8 @@ class Private:
     values: dict[bytes, str]  # those, and any others
     inputs: Sequence[Path]
     outputs: Sequence[Path]
+    other_sources: Sequence[Source] = ()
+    shares_streams: bool = True
 
 
 class Guard:
@@ -42,7 +44,8 @@ class Guard:
         by_commands = list(self._files_of_commands())
         hidden = dict.fromkeys([*by_commands, *private.outputs], b"")
         hidden |= {source.file: name.encode() for name, source in self._sources() if source.file}
-        _check_streams(private.inputs, list(hidden))
+        if private.shares_streams:
+            _check_streams(private.inputs, list(hidden))
         inodes = {os.stat(path).st_ino for path in (*private.inputs, *hidden) if os.path.isfile(path)}
         found = survey.Survey(cache(lambda: inodes.union(own_code.package_inodes(writable))))
         for root in roots:
@@ -71,6 +74,7 @@ class Guard:
     def _sources(self) -> Iterator[tuple[str, Source]]:
         policy = self._private.policy
         yield from ((credential.placeholder, credential.source) for credential in policy.credentials.values())
+        yield from (("", source) for source in self._private.other_sources)
         if policy.network.parent_proxy and isinstance(policy.network.parent_proxy.password, Source):
             yield "", policy.network.parent_proxy.password
 

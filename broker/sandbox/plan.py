@@ -12,8 +12,7 @@ from broker.credentials.environment import client_environment
 from broker.observe.text import printable
 from broker.policy.addresses import Reach, as_address, reach_of
 from broker.policy.model import Policy
-from broker.proxy.authority import Authority
-from broker.proxy.ca_files import PUBLIC_FILE, public_files
+from broker.proxy.ca_files import PUBLIC_FILE
 from broker.sandbox import environment, system
 from broker.sandbox.guard import Guard, Private
 from broker.sandbox.launcher.network import BROKER_ADDRESS
@@ -35,11 +34,14 @@ class Job:
     command: Sequence[str]
     pass_env: Sequence[str] = ()
     mounts: Sequence[Mount] = ()
+    directory: Path | None = None  # by default, this process's
 
 
-def isolated_plan(job: Job, private: Private, authority: Authority) -> tuple[dict[str, Any], set[bytes]]:
+def isolated_plan(
+    job: Job, private: Private, ca_files: Mapping[str, bytes]
+) -> tuple[dict[str, Any], set[bytes]]:
     """Also returns the tokens that it hid. The first of the plan's ports is the proxy's."""
-    policy, view, directory = private.policy, View(), Path.cwd()
+    policy, view, directory = private.policy, View(), job.directory or Path.cwd()
     # 80 and 443 are always open, so that a request for an unlisted host is told why it fails.
     hosts = [rule.host for rule in policy.allow]
     hosts += [point.host for credential in policy.credentials.values() for point in credential.emulate]
@@ -63,7 +65,7 @@ def isolated_plan(job: Job, private: Private, authority: Authority) -> tuple[dic
     )
     plan = _command(job, own, client, private)
 
-    system.add_system(view, public_files(authority), authority.pem)
+    system.add_system(view, ca_files, ca_files[PUBLIC_FILE])
     roots = share(view, directory, job.mounts)
     tools = system.Tools(view)
     variables = plan["environment"]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from broker.codes import Code, Denial
 from broker.sandbox.terminal import Terminal
@@ -21,9 +21,12 @@ _SCRIPT = (
 
 
 class Launcher:
-    def __init__(self, *, capture: bool) -> None:
-        """With `capture`, the command's output goes to `process.stdout` and `process.stderr`."""
-        self.terminal = Terminal()
+    def __init__(self, *, capture: bool, stdin: IO[bytes] | None = None) -> None:
+        """With `capture`, the command's output goes to `process.stdout` and `process.stderr`.
+
+        With `stdin`, it gets nothing of this process's terminal.
+        """
+        self.terminal = Terminal(shared=stdin is None)
         self.control, theirs = socket.socketpair()
         output = subprocess.PIPE if capture else None
         with theirs:
@@ -31,6 +34,7 @@ class Launcher:
                 [sys.executable, "-I", "-S", "-c", _SCRIPT, Path(__file__).parents[2], str(theirs.fileno())],
                 env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
                 pass_fds=[theirs.fileno()],
+                stdin=stdin,
                 stdout=output,
                 stderr=output,
                 start_new_session=not self.terminal.present,
@@ -59,3 +63,5 @@ class Launcher:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         self.process.kill()
+        for pipe in filter(None, (self.process.stdout, self.process.stderr)):
+            pipe.close()

@@ -2,45 +2,67 @@
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from broker.policy.model import Credential, Policy, Source
-from broker.sandbox.own_code import can_be_changed
+from broker.policy.model import Policy, Source
+from broker.sandbox.own_code import can_be_changed, trusted_path
 from broker.sandbox.view import CannotIsolate
 
+_ABSOLUTE = re.compile(r"""(?:(?<![\w/.])|(?<=^-\w))/(?!/)[^\s:;,&|<>()'"]*""")
 
-def named_files(source: Source) -> Iterator[Path]:
-    """Those that its command names."""
+
+def _words(source: Source) -> list[str]:
+    """Whatever in its command may be a path, even inside a line for a shell."""
     program, *arguments = source.command or [""]
     words = [program] * ("/" in program)
     for argument in arguments:
-        words += [argument, argument.partition("=")[2]]
         with contextlib.suppress(ValueError):
             words += shlex.split(argument)
-    return filter(os.path.isfile, dict.fromkeys(source.directory / word for word in words))
+        words.append(argument)
+    return list(dict.fromkeys([*words, *(word.partition("=")[2] for word in words if "=" in word)]))
+
+
+def named_files(source: Source) -> Iterator[Path]:
+    return filter(os.path.isfile, (source.directory / word for word in _words(source)))
+
+
+def _leads_into(text: str, writable: Sequence[Path]) -> bool:
+    """Whether any absolute path in it does."""
+    return any(can_be_changed(Path(path), writable) for path in _ABSOLUTE.findall(text))
+
+
+def _detached(name: str, source: Source, writable: Sequence[Path]) -> Source:
+    """Programs load code and settings from where they start, from beside their scripts, and by variables."""
+    for word in _words(source):
+        whole = os.path.expanduser(os.path.expandvars(word))
+        exists = bool(whole) and os.path.lexists(source.directory / whole)
+        if _leads_into(whole, writable) or (exists and can_be_changed(source.directory / whole, writable)):
+            raise CannotIsolate(
+                f"credential {name!r} is refreshed with {word!r}, which leads into a folder that the "
+                "command can write to; keep it elsewhere"
+            )
+    emptied = {name: "" for name, value in os.environ.items() if _leads_into(value, writable)}
+    directory = Path("/") if can_be_changed(source.directory, writable) else source.directory
+    return replace(source, directory=directory, variables=emptied | dict(source.variables))
 
 
 def out_of_reach(policy: Policy, writable: Sequence[Path]) -> Policy:
-    """Programs load code and settings from where they start, and from beside their scripts."""
-
-    def moved(credential: Credential) -> Credential:
-        source = credential.source
-        if not (source.command and credential.rotates):
-            return credential
-        for file in named_files(source):
-            if can_be_changed(file, writable):
-                raise CannotIsolate(
-                    f"credential {credential.name!r} is refreshed with {file}, which is in a folder that the "
-                    "command can write to; keep it elsewhere"
-                )
-        exposed = can_be_changed(source.directory, writable)
-        return replace(credential, source=replace(source, directory=Path("/"))) if exposed else credential
-
-    return replace(policy, credentials={name: moved(each) for name, each in policy.credentials.items()})
+    """No source's program is looked for where a command can have left one."""
+    path, credentials, network = {"PATH": trusted_path(writable)}, {}, policy.network
+    for name, credential in policy.credentials.items():
+        source = replace(credential.source, variables=path)
+        again = source.command and credential.rotates
+        credentials[name] = replace(credential, source=_detached(name, source, writable) if again else source)
+    if (parent := network.parent_proxy) and isinstance(parent.password, Source):
+        network = replace(
+            network, parent_proxy=replace(parent, password=replace(parent.password, variables=path))
+        )
+    return replace(policy, credentials=credentials, network=network)
 
 
 class Covers:

@@ -18,7 +18,6 @@ from msgspec.structs import replace
 
 from broker.assemble import make_chain, open_log
 from broker.chain.custom import load_addons
-from broker.chain.messages import SAFE_METHODS
 from broker.chain.runner import Chain
 from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
@@ -36,7 +35,7 @@ from broker.proxy.listeners import Tcp
 from broker.proxy.own_ports import OwnPorts
 from broker.proxy.server import Server
 from broker.sandbox import own_code
-from broker.sandbox.dns import StubResolver
+from broker.sandbox.dns import serve_socket
 from broker.sandbox.guard import Private
 from broker.sandbox.launcher import linux
 from broker.sandbox.mounts import writable_paths
@@ -98,11 +97,9 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
     if settings.deadline:
         deadline = min(settings.deadline, policy.limits.deadline or settings.deadline)
         policy = replace(policy, limits=replace(policy.limits, deadline=deadline))
-    policy, path = out_of_reach(policy, writable), own_code.trusted_path(writable)
-    secrets, covers = (
-        read_secrets(policy.credentials.values(), policy.network.parent_proxy, path),
-        Covers(policy, writable),
-    )
+    policy = out_of_reach(policy, writable)
+    secrets = read_secrets(policy.credentials.values(), policy.network.parent_proxy)
+    covers = Covers(policy, writable)
     custom = load_addons(*settings.addons, untrusted=writable)
     log = open_log(settings.audit or Path(os.devnull))
     outputs = [*filter(None, [settings.audit]), *settings.other_outputs]
@@ -110,18 +107,21 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
     private = Private(policy, roots, {secret: name for name, secret in secrets.searched()}, inputs, outputs)
 
     authority, own_ports = Authority.fresh(), OwnPorts()
-    plan, tokens = isolated_plan(settings.job, private, authority) if settings.isolated else (None, set())
+    plan, tokens = (
+        isolated_plan(settings.job, private, ca_files.public_files(authority))
+        if settings.isolated
+        else (None, set())
+    )
     hidden = [("git", token) for token in tokens - private.values.keys()]
-    snapshot = make_snapshot(policy, secrets, report_only=settings.report_only, also_searched=hidden)
-    store = Store(snapshot, Rotation(path))
+    snapshot = make_snapshot(policy, secrets._replace(others=hidden), report_only=settings.report_only)
+    store = Store(snapshot, Rotation())
     chain = make_chain(store, log, custom, own_ports, Metrics(), settings.execution_id)
     result = Result(chain.execution_id)
 
-    def note(members: dict[str, Any], denial: Denial | None) -> None:
+    def note(members: dict[str, Any], _denial: Denial | None) -> None:
         record = Record.of(members)
         result.summary.add(record)
-        if (record.sent or not denial) and record.method.encode() not in SAFE_METHODS:
-            result.repeatable = False
+        result.repeatable &= not record.may_have_had_effect
         on_record(record)
 
     async def serve() -> None:
@@ -136,11 +136,10 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
                 final = open_plan(settings.job, private, await server.listen(Tcp("127.0.0.1", 0)), ca_folder)
             _refuse_encoded_secrets(chain, final)
             began, sockets = time.monotonic(), launcher.start(final | {"ignored": ignored})
-            if sockets:
-                await gateway.loop.create_datagram_endpoint(StubResolver, sock=sockets[0])
-                for number, listener in enumerate(sockets[1:]):
-                    await server.adopt(listener, transparent=number > 0)
+            for position, made in enumerate(sockets):
+                await serve_socket(server, made, position)
             supervision = Supervision(launcher, settings.grace, settings.result_limit)
+            supervision.pass_on_signals()
             if covers:
                 supervision.stop_when(covers.broken)
             await supervision.until_gone(chain.time_left())

@@ -30,16 +30,19 @@ class Supervision:
     status: int | None = None  # negative for a signal
     failure: Denial | None = None
     cancelled_by = 0
-    by_keyboard = False
+    by_keyboard = _over = False
 
     def __init__(self, launcher: Launcher, grace: float, result_limit: int) -> None:
         self._launcher, self._grace, self._room = launcher, grace, result_limit
         self._loop = asyncio.get_running_loop()
         self._presses: list[float] = []
+        self._once_running: list[Callable[[], object]] = []
         self.output = (bytearray(), bytearray())
 
     async def until_gone(self, seconds: float | None) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._launcher.control.dup())
+        for start in self._once_running:
+            start()
         process, line = self._launcher.process, b""
         pipes = {
             pipe: kept
@@ -49,10 +52,10 @@ class Supervision:
         for pipe, kept in pipes.items():
             os.set_blocking(pipe.fileno(), False)
             self._loop.add_reader(pipe.fileno(), self._read, pipe, kept)
-        threading.Thread(target=self._listen_for_signals, name="signals", daemon=True).start()
-        if seconds is not None:
-            late = Denial(Code.TIMEOUT, "the command was still running at the deadline")
-            self._loop.call_later(max(0, seconds), self._stop, late, signal.SIGTERM)
+        late = Denial(Code.TIMEOUT, "the command was still running at the deadline")
+        timer = seconds is not None and self._loop.call_later(
+            max(0, seconds), self._stop, late, signal.SIGTERM
+        )
 
         with contextlib.suppress(TimeoutError, OSError):
             async with asyncio.timeout(None) as self._patience:
@@ -61,18 +64,32 @@ class Supervision:
                     self._patience.reschedule(self._loop.time() + self._grace + _CLEANUP_SECONDS)
                     line = await reader.readline()
         self._writer.close()
+        self._over = True
+        if timer:
+            timer.cancel()
         for pipe, kept in pipes.items():
             while self._read(pipe, kept):
                 pass
+            self._loop.remove_reader(pipe.fileno())
+            pipe.close()
         self._conclude(gone=line == b"gone\n")
+
+    def pass_on_signals(self) -> None:
+        """Those that `hold_signals` holds."""
+        self._once_running.append(
+            threading.Thread(target=self._listen_for_signals, name="signals", daemon=True).start
+        )
 
     def stop_when(self, fault: Callable[[], Denial | None]) -> None:
         """Asks often, and kills the command at the first answer."""
 
         def ask() -> None:
-            self._stop(why, signal.SIGKILL) if (why := fault()) else self.stop_when(fault)
+            if why := fault():
+                self._stop(why, signal.SIGKILL)
+            elif not self._over:
+                self._loop.call_later(_ASK_SECONDS, ask)
 
-        self._loop.call_later(_ASK_SECONDS, ask)
+        self._once_running.append(lambda: self._loop.call_soon(ask))
 
     def _conclude(self, *, gone: bool) -> None:
         if not gone:

@@ -7,14 +7,14 @@ import termios
 
 
 class Terminal:
-    def __init__(self) -> None:
-        try:
-            self._descriptor = os.open("/dev/tty", os.O_RDWR)
-            self._modes = termios.tcgetattr(self._descriptor) if self.is_ours() else None
-        except (OSError, termios.error):
-            self.present = False
-        else:
-            self.present = True
+    present = False
+
+    def __init__(self, *, shared: bool) -> None:
+        if shared:
+            with contextlib.suppress(OSError, termios.error):
+                self._descriptor = os.open("/dev/tty", os.O_RDWR)
+                self._modes = termios.tcgetattr(self._descriptor) if self.is_ours() else None
+                self.present = True
 
     def is_ours(self) -> bool:
         return os.tcgetpgrp(self._descriptor) == os.getpgrp()

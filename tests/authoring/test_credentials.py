@@ -80,6 +80,7 @@ def test_explain(cli, write):
         ("services: [s3]", "services: [s3, iam]", "the services of credential 'aws'"),
         ("stamp: false", "stamp: true", "the stamp of credential 'app'"),
         ("methods: [GET]", "methods: [GET, POST]", "the methods of credential 'app'"),
+        ("methods: [GET, POST, DELETE, OPTIONS]", "", "the methods of credential 'app'"),
         ("emulate: []", "emulate: [https://login.test/t]", "the token endpoint https://login.test/t"),
     ],
 )
@@ -139,3 +140,15 @@ def test_mistakes_are_named(cli, write, settings, words):
     assert (result.returncode, words in result.stdout, TOKEN in result.stdout) == (1, True, False), (
         result.stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [({"exclusive": True, "auth": ["bearer", "header:shop"]}, {"exclusive": True, "auth": ["bearer"]}), ({"emulate": ["https://a.test/token"]}, {})],
+)  # fmt: skip
+def test_diff_sees_a_guard_go_with_its_setting(cli, write, old, new):
+    for name, settings in (("old.yaml", old), ("new.yaml", new)):
+        write(
+            name, allow=["a.test"], credentials={"a": {"from": {"env": "A"}, "hosts": ["a.test"], **settings}}
+        )
+    assert json.loads(cli("diff", "old.yaml", "new.yaml", "--format", "json").stdout)["verdict"] == "mixed"

@@ -70,7 +70,7 @@ def exclusive(tmp_path_factory):
     upstream = Upstream()
     auth = ["bearer", "basic", "header:x-shop", "query:k", "body"]
     policy = policy_with(
-        upstream.port, exclusive=True, auth=auth, user="AC" + "0" * 32, methods=["GET", "POST"]
+        upstream.port, exclusive=True, auth=auth, user="AC" + "0" * 32, methods=["GET", "POST", "PUT"]
     )
     broker = Broker(tmp_path_factory.mktemp("exclusive"), policy)
     yield broker, upstream
@@ -88,6 +88,7 @@ REFUSED = {
     "its header": {"headers": {"X-Shop": "x"}},
     "beside the placeholder": {"headers": {"X-Shop": f"{OWN}, scrydon_secret_key"}},
     "usual header": {"headers": BEARER | {"X_Api_Key": OWN}},
+    "a vendor's header": {"headers": BEARER | {"Circle-Token": OWN}},
     "cookie": {"headers": BEARER | {"Cookie": "s=1"}},
     "subprotocol": {"headers": {"Sec-WebSocket-Protocol": f"realtime, insecure-api-key.{OWN}"}},
     "its parameter": {"path": "/?%6b=x"},
@@ -109,6 +110,7 @@ PASSED = {
     "ordinary names": {"path": f"/?key=name&page_token={OWN}&k=scrydon_secret_key", "headers": {"Idempotency-Key": OWN}},
     "form": {"method": "POST", "headers": FORM, "body": f"token=scrydon_secret_key&text=token%3D{OWN}".encode()},
     "multipart": {"method": "POST", "headers": MULTIPART, "body": part("file", OWN)},
+    "a file": {"method": "PUT", "headers": BEARER, "body": f"url = '/?a=1&token={OWN}'".encode()},
 }  # fmt: skip
 
 
@@ -176,3 +178,10 @@ def test_methods_paths_and_an_exact_budget(start, upstream, api):
     assert (codes.count(None), codes.count("EGRESS_BUDGET_EXHAUSTED"), len(upstream.seen)) == (7, 23, 7)
     assert broker.metric('budget_remaining{rule="credential key"}') == 0
     assert fetch(broker, api, "POST", "/repos/you").status == 200
+
+
+def test_exclusive_knows_its_own_stamp(start, upstream, api):
+    stamp = "A-long-scheme-name-of-a-vendor {secret}"
+    broker = start(policy_with(upstream.port, auth=["header:authorization"], stamp=stamp, exclusive=True))
+    assert fetch(broker, api).status == 200
+    assert upstream.seen[0].headers["authorization"] == stamp.format(secret=KEY)

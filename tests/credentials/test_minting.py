@@ -105,6 +105,22 @@ def test_a_revoked_token_is_replaced(oauth, server, api):
     assert [fetch(broker, api, headers=MINTED).status for _ in range(2)] == [401, 200]
 
 
+def test_a_doubted_token_stays_if_no_other_can_be_had(oauth, server, upstream, api):
+    server.life, broker = 8, oauth()
+    fetch(broker, api, headers=MINTED)
+    time.sleep(0.9)
+    upstream.reply, server.override = (
+        lambda seen: Reply(status=401) if seen.target == "/no" else server(seen),
+        Reply(status=503),
+    )
+    assert [fetch(broker, api, path=path, headers=MINTED).status for path in ("/no", "/", "/")] == [
+        401,
+        200,
+        200,
+    ]
+    assert len(server.asked) == 2
+
+
 @pytest.mark.parametrize(
     ("answer", "words", "retryable"),
     [

@@ -1,13 +1,14 @@
 """Sources that change, fail or hang while the broker runs."""
 
 import os
+import threading
 import time
 
 import pytest
 
 from broker.chain import keyring
 from broker.codes import Denial
-from broker.credentials import values
+from broker.credentials import validity, values
 from broker.policy.model import Credential, Source
 from broker.scan.scanner import Scanner
 from tests.support.brokers import eventually, policy_for
@@ -97,7 +98,18 @@ def test_replaced_values_are_searched_for_until_they_cannot_be_valid(monkeypatch
             ring.replace(credential, None, None)
         assert len(scanner.find(text, frozenset())) == left
 
-    monkeypatch.setattr(keyring, "MAX_SEARCHED", 1)
+    monkeypatch.setattr(validity, "MAX_VALUES", 1)
     with pytest.raises(Denial, match="`lifetime`"):  # and none is forgotten to make room
-        ring.replace(lasting, None, values.token("", "one-too-many"))
+        ring.replace(lasting, values.token("", "one-too-many"), None)
     assert len(scanner.find(text, frozenset())) == 2
+
+
+def test_a_pipe_is_read_once_and_holds_up_no_reload(start, upstream, api, tmp_path):
+    os.mkfifo(tmp_path / "secret")
+    threading.Thread(target=(tmp_path / "secret").write_text, args=[KEY], daemon=True).start()
+    broker = start(policy_with(upstream.port, SOURCES["file"]), "--keep-last-policy", directory=tmp_path)
+    broker.write_policy(
+        policy_with(upstream.port, SOURCES["file"], deny=[{"host": "api.test", "paths": ["/new"]}])
+    )
+    eventually(lambda: fetch(broker, api, path="/new").code == "DESTINATION_DENIED")
+    assert sent(broker, upstream) == KEY

@@ -44,7 +44,8 @@ def test_a_base_secret_rotates_in_running_sandboxes(start_host, upstream, policy
     eventually(lambda: "reloaded" in host.log)
     secret.write_text("the-second-value")
     eventually(lambda: sent(shared, upstream) == "the-second-value")
-    assert fetch(shared, f"api.test:{upstream.port}", path=f"/{KEY}").code == "DLP_BLOCKED"
+    for sandbox in (shared, own, host.ready(policy, None)):
+        assert fetch(sandbox, f"api.test:{upstream.port}", path=f"/{KEY}").code == "DLP_BLOCKED"
     secret.unlink()
     eventually(lambda: sent(shared, upstream) == "CONTEXT_INVALID")
     eventually(lambda: sent(host.ready(policy, None), upstream) == "CONTEXT_INVALID")

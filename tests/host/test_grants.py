@@ -1,44 +1,17 @@
 """What a grant may say, and that it is redeemed once: in the embedded store, and in a real server."""
 
 import os
-import shutil
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-import redis
 
 from tests.support.brokers import eventually
 from tests.support.client import fetch
-from tests.support.hosts import BEARER, grant_policy
+from tests.support.hosts import BEARER, STORE_KEY, grant_policy
 from tests.support.tokens import KEY, TOKEN
-
-STORE_KEY = {"EGRESS_BROKER_STORE_KEY": "k" * 32}
-
-
-@pytest.fixture
-def server(program, tmp_path):
-    command = [
-        shutil.which("valkey-server") or program("redis-server"),
-        "--port",
-        "0",
-        "--save",
-        "",
-        "--unixsocket",
-        "store",
-    ]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
-        try:
-            eventually((tmp_path / "store").exists)
-            with redis.Redis(unix_socket_path=str(tmp_path / "store")) as client:
-                yield SimpleNamespace(
-                    process=process, client=client, options=["--store", f"unix://{tmp_path}/store"]
-                )
-        finally:
-            process.kill()
 
 
 @pytest.fixture(params=["embedded", "shared"])
@@ -46,7 +19,7 @@ def hosts(request, start_host):
     """Two that share their grants, or one twice."""
     if request.param == "embedded":
         return [start_host()] * 2
-    return [start_host(*request.getfixturevalue("server").options, environment=STORE_KEY) for _ in range(2)]
+    return [start_host(*request.getfixturevalue("store").options, environment=STORE_KEY) for _ in range(2)]
 
 
 def test_a_grant_is_redeemed_once_under_a_race(hosts, api, policy):
@@ -90,8 +63,8 @@ def test_expired_revoked_and_unknown_grants(hosts, policy):
     ]
 
 
-def test_the_server_can_neither_read_nor_forge_a_grant(start_host, server, policy):
-    host, stored = start_host(*server.options, environment=STORE_KEY), server.client
+def test_the_server_can_neither_read_nor_forge_a_grant(start_host, store, policy):
+    host, stored = start_host(*store.options, environment=STORE_KEY), store.client
 
     def issue():
         before, grant = set(stored.keys("*}")), host.issue(policy, executionId="the-execution")
@@ -116,22 +89,22 @@ def test_the_server_can_neither_read_nor_forge_a_grant(start_host, server, polic
     assert host.install(host.create(), replayed).code == "GRANT_UNAVAILABLE"
     host.destroy(sandbox)
     assert stored.keys() == []
-    stranger = start_host(*server.options, environment={"EGRESS_BROKER_STORE_KEY": "x" * 32})
+    stranger = start_host(*store.options, environment={"EGRESS_BROKER_STORE_KEY": "x" * 32})
     assert stranger.install(stranger.create(), host.issue(policy)).code == "GRANT_UNAVAILABLE"
 
 
-def test_a_slow_store_and_a_dead_one(start_host, server, api, policy):
-    host = start_host(*server.options, "--store-timeout", "500ms", environment=STORE_KEY)
+def test_a_slow_store_and_a_dead_one(start_host, store, api, policy):
+    host = start_host(*store.options, "--store-timeout", "500ms", environment=STORE_KEY)
     running, sandbox, grant = host.ready(policy), host.create(), host.issue(policy)
-    os.kill(server.process.pid, signal.SIGSTOP)
+    os.kill(store.process.pid, signal.SIGSTOP)
     assert host.install(sandbox, grant).code == "GRANT_TIMEOUT"
     assert host.destroy(sandbox).code == "CLEANUP_FAILED"
-    os.kill(server.process.pid, signal.SIGCONT)
-    assert (host.destroy(sandbox).code, server.client.keys()) == (None, [])
+    os.kill(store.process.pid, signal.SIGCONT)
+    assert (host.destroy(sandbox).code, store.client.keys()) == (None, [])
 
     grant = host.issue(policy)
-    server.process.kill()
-    server.process.wait()
+    store.process.kill()
+    store.process.wait()
     failures = [host.issue(policy), host.install(host.create(), grant)]
     assert [(each.code, each.metadata["retryable"]) for each in failures] == [
         ("GRANT_STORE_UNAVAILABLE", True)
@@ -139,10 +112,10 @@ def test_a_slow_store_and_a_dead_one(start_host, server, api, policy):
     assert fetch(running, api).code is host.destroy(running).code is None
 
 
-def test_a_store_that_has_restarted_is_used_again(start_host, server, policy):
-    host = start_host(*server.options, environment=STORE_KEY)
+def test_a_store_that_has_restarted_is_used_again(start_host, store, policy):
+    host = start_host(*store.options, environment=STORE_KEY)
     grant = host.issue(policy)
-    server.client.client_kill_filter(_type="normal", skipme=True)
+    store.client.client_kill_filter(_type="normal", skipme=True)
     assert host.install(host.create(), grant).code is None
 
 

@@ -1,5 +1,7 @@
 """Sources that change during a run."""
 
+import pytest
+
 from tests.support.brokers import eventually
 from tests.support.tokens import KEY
 
@@ -12,9 +14,11 @@ def bound_to(source, **more):
 
 def test_a_refreshed_command_runs_out_of_the_sandboxs_reach(run, upstream, api):
     secret = run.write("../secret", KEY)
-    script = f"cat {secret}; cat planted 2>/dev/null; true"
+    script = f"cat {secret}; cat planted $(printenv WORKSPACE | sed s,$,/planted,) 2>/dev/null; true"
     run.policy(upstream.port, name="policy.yaml", **bound_to({"command": ["sh", "-c", script]}, refresh="1s"))
-    process = run.start("sh", "-c", "echo -planted > planted; " + POLL.format(api=api))
+    process = run.start(
+        "sh", "-c", "echo -planted > planted; " + POLL.format(api=api), env={"WORKSPACE": str(run.work)}
+    )
     eventually(lambda: upstream.seen)
     secret.write_text("the-second-value")
     eventually(lambda: KEY not in upstream.seen[-1].headers["authorization"])
@@ -22,10 +26,22 @@ def test_a_refreshed_command_runs_out_of_the_sandboxs_reach(run, upstream, api):
     assert (process.wait(), upstream.seen[-1].headers["authorization"]) == (0, "Bearer the-second-value")
 
 
-def test_a_refreshed_script_cannot_lie_in_a_writable_folder(run):
-    run.write("token.sh", f"echo {KEY}")
-    run.policy(name="policy.yaml", **bound_to({"command": ["sh", "token.sh"]}, refresh="1m"))
-    result = run("true")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sh ci/token.sh",
+        "make -C ci",
+        "make -CWORK/ci",
+        "sh -c 'cd WORK/ci && sh token.sh'",
+        "sh -c 'sh $WORKSPACE/ci/token.sh'",
+    ],
+)
+def test_a_refreshed_command_cannot_name_a_writable_folder(run, command):
+    run.write("ci/token.sh", f"echo {KEY}")
+    run.policy(
+        name="policy.yaml", **bound_to({"command": command.replace("WORK/", f"{run.work}/")}, refresh="1m")
+    )
+    result = run("true", env={"WORKSPACE": str(run.work)})
     assert (result.returncode, "keep it elsewhere" in result.stderr) == (2, True)
 
 

@@ -17,6 +17,7 @@ from tests.support.tokens import KEY
 from tests.support.upstream import CA
 
 DOCUMENT = json.loads((ROOT / "docs/openapi.json").read_text())
+STORE_KEY = {"EGRESS_BROKER_STORE_KEY": "k" * 32}
 BEARER = {"Authorization": "Bearer scrydon_secret_key"}
 
 
@@ -95,7 +96,9 @@ class Host:
         )
         assert KEY not in response.text
         code = response.json().get("error", "").removeprefix("TOOL_VENDOR_") or None
-        return SimpleNamespace(**response.json(), code=code, status=response.status_code)
+        return SimpleNamespace(
+            **response.json(), code=code, status=response.status_code, headers=response.headers
+        )
 
     def create(self, listen="127.0.0.1:0", **more):
         """What comes back can stand for a broker in `fetch`."""

@@ -1,0 +1,152 @@
+"""Runs one command in one sandbox, and leaves nothing behind."""
+
+import asyncio
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from broker import tool
+from broker.calls import tiers
+from broker.calls.archive import Archive
+from broker.calls.catalog import Catalog, Extension
+from broker.calls.gate import Gate
+from broker.calls.invocation import Invocation
+from broker.calls.messages import Pending
+from broker.codes import Code, Denial
+from broker.host.grants import Grant, bind
+from broker.host.messages import CreatedSandbox, NewSandbox
+from broker.host.supervisor import Supervisor
+from broker.observe.records import Record
+from broker.policy.model import MIB
+from broker.sandbox.guard import Private
+from broker.sandbox.process import Launcher
+from broker.sandbox.supervision import Supervision
+
+MAX_RESULT, MAX_LOG = MIB, MIB
+_GRACE_SECONDS = 1
+_OF_THE_GATE = (Code.FORBIDDEN.text, Code.CLI_CONFIRMATION_AFTER_WRITE.text)
+
+
+@dataclass
+class Outcome:
+    started: bool = False
+    status: int | None = None
+    stdout: bytes = b""
+    stderr: bytes = b""
+    failure: Denial | None = None  # the platform's own
+    last_denial: Denial | None = None  # of its last request, if that was denied
+    stopped: Denial | None = None  # by the gate
+    pending: Pending | None = None
+    repeatable: bool = True
+    requests: int = 0
+
+    def note(self, record: Record) -> None:
+        self.requests += 1
+        self.repeatable &= not record.may_have_had_effect
+        if record.code != Code.EGRESS_CANCELLED.text:  # which is the tool's own doing
+            self.last_denial = Denial(record.code, record.plane_reason) if record.code else None
+        if record.code in _OF_THE_GATE:
+            self.stopped = self.stopped or self.last_denial
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What the sandboxes of one call share. `hidden` are the host's files that no tool may read."""
+
+    supervisor: Supervisor
+    catalog: Catalog
+    extension: Extension
+    archive: Archive
+    invocation: Invocation
+    hidden: Sequence[Path]
+    cancelled: Callable[[], Denial | None]
+
+    @property
+    def tier(self) -> str:
+        return self.catalog.tier_of(self.extension)
+
+    async def run(self, command: Sequence[str], grant: Grant, gate: Gate | None) -> Outcome:
+        outcome, folder = Outcome(), Path(tempfile.mkdtemp(prefix="egress-call-")).resolve()
+        try:
+            private = await asyncio.to_thread(self._prepare, folder, grant)
+            sandbox = await self.supervisor.create(NewSandbox(f"unix:{folder / tiers.SOCKET}"))
+            try:
+                state = await self.supervisor.install_directly(sandbox.id, grant, gate, outcome.note)
+                plan = await asyncio.to_thread(self._plan, folder, command, sandbox, state.env, private)
+                await self._launch(plan, folder, sandbox.id, outcome)
+                if gate and outcome.started and (held := await self.supervisor.report(sandbox.id)):
+                    outcome.pending = msgspec.convert(held, Pending)
+            finally:
+                receipt = await self.supervisor.destroy(sandbox.id)
+            if not receipt.complete:  # so some of its requests may have no record
+                outcome.repeatable = False
+                outcome.failure = outcome.failure or Denial(Code.EGRESS_UNAVAILABLE, "its worker was killed")
+        except Denial as denial:
+            outcome.failure = denial
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        return outcome
+
+    def _prepare(self, folder: Path, grant: Grant) -> Private:
+        try:
+            policy, values = bind(grant, self.supervisor.secrets.base)
+        except Denial as denial:
+            reason = f"its sandbox's policy is not valid: {denial.reason}"
+            raise Denial(Code.CAPABILITY_NOT_CONFIGURED, reason, lasting=True) from None
+        self.archive.unpack(folder / tiers.EXTENSION)
+        with (
+            contextlib.suppress(FileExistsError),
+            (folder / tiers.EXTENSION / "egress_tool.py").open("xb") as copy,
+        ):
+            copy.write(Path(tool.__file__).read_bytes())
+        searched = {secret: name for name, value in values.items() for secret in value.searched}
+        sources = [each.source for each in self.catalog.extensions.values() if each.source]
+        return Private(policy, {}, searched, (), self.hidden, sources, shares_streams=False)
+
+    def _plan(
+        self,
+        folder: Path,
+        command: Sequence[str],
+        sandbox: CreatedSandbox,
+        env: dict[str, str],
+        private: Private,
+    ) -> dict[str, Any]:
+        variables = self.invocation.variables
+        if self.tier == "managed":
+            return tiers.managed_plan(folder, command, variables, sandbox, private)
+        assert self.catalog.launcher
+        return tiers.microvm_plan(folder, command, {**variables, **env}, sandbox, self.catalog.launcher)
+
+    async def _launch(self, plan: dict[str, Any], folder: Path, sandbox_id: str, outcome: Outcome) -> None:
+        if denial := self.cancelled():
+            raise denial
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(self.invocation.stdin)
+            stdin.seek(0)
+            launcher = Launcher(capture=True, stdin=stdin)
+        try:
+            try:
+                sockets = await asyncio.to_thread(launcher.start, plan | {"ignored": []})
+            except Denial as denial:
+                code = Code.MANAGED_EXECUTION_UNAVAILABLE if self.tier == "managed" else denial.code
+                raise Denial(code, denial.reason) from None
+            outcome.started = True
+            await self.supervisor.adopt(sandbox_id, sockets)
+            supervision = Supervision(launcher, _GRACE_SECONDS, MAX_RESULT + MAX_LOG)
+            supervision.stop_when(lambda: self.cancelled() or outcome.stopped)
+            await supervision.until_gone(self.extension.timeout)
+        finally:
+            await asyncio.to_thread(launcher.close)
+        outcome.status, outcome.failure = supervision.status, supervision.failure
+        outcome.stdout, outcome.stderr = map(bytes, supervision.output)
+        # A tool can choose its exit status, so that cannot say whether the launcher started it.
+        if self.tier == "microvm" and not (outcome.requests or (folder / tiers.STARTED).exists()):
+            outcome.started = False
+            never = Denial(Code.ISOLATION_UNAVAILABLE, f"the launcher made no `{tiers.STARTED}` file")
+            outcome.failure = outcome.failure or never

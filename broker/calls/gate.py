@@ -1,0 +1,123 @@
+"""An addon for a call's worker, which tells reads from writes, and holds what is destructive."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mitmproxy import http
+
+from broker.chain import Code, Denial, Review, review_of
+from broker.chain.messages import SAFE_METHODS
+from broker.policy import paths
+from broker.policy.model import HostPattern
+
+EFFECTS = ("read", "write", "destructive")
+_SHOWN = 2048
+_OVERRIDE = re.compile(rb"(?i)[?&](?:_|%5f)method=")  # Rails and Laravel take it for the method
+# Other headers vary from one run to the next. These can say what a request does, or to what.
+_TELLING = (b"content-type", b"depth", b"destination", b"if-match", b"soapaction", b"x-amz-target")
+
+
+class EffectRule(NamedTuple):
+    effect: str
+    host: HostPattern | None
+    methods: frozenset[str] | None
+    paths: re.Pattern[str] | None
+
+    def matches(self, review: Review) -> bool:
+        """As a deny rule would if it is destructive, and otherwise as an allow rule."""
+        target = review.allowed()[0]
+        if (self.host and not self.host.matches(target)) or (
+            self.methods and review.flow.request.method not in self.methods
+        ):
+            return False
+        if not self.paths:
+            return True
+        readings = paths.all_readings(target.path)
+        if paths.has_dot_segment(readings):
+            return self.effect == "destructive"
+        literal = [paths.literal_reading(target.path)]
+        return any(map(self.paths.fullmatch, readings if self.effect == "destructive" else literal))
+
+
+class Gate:
+    """`approved` lets through one request with that digest. With `reads_only`, nothing is ever held."""
+
+    def __init__(
+        self, rules: Sequence[EffectRule] = (), approved: str = "", *, reads_only: bool = False
+    ) -> None:
+        self._rules, self._approved, self._reads_only = rules, approved, reads_only
+        self._writes: list[Review] = []
+        self._stopped: Denial | None = None
+        self._held: dict[str, Any] | None = None
+
+    def report(self) -> dict[str, Any] | None:
+        """The request that waits for a person, if any."""
+        return self._held
+
+    def _effect(self, review: Review) -> str:
+        data, effects = (
+            review.flow.request.data,
+            [rule.effect for rule in self._rules if rule.matches(review)],
+        )
+        form = b"form-urlencoded" in review.request_values.get(b"content-type", b"").lower()
+        start = next(review.body.pieces(), b"") if form else b""
+        if "destructive" in effects or (
+            data.method == b"POST" and _OVERRIDE.search(data.path + b"&" + start)
+        ):
+            return "destructive"
+        if effects:
+            return effects[0]
+        if data.method in SAFE_METHODS and not review.websocket:
+            return "read"
+        return "destructive" if data.method == b"DELETE" else "write"
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        review = review_of(flow)
+        if self._stopped:  # or it could change things while the person is asked
+            raise Denial(self._stopped.code, "the command has been stopped")
+        effect = review.notes["effect"] = self._effect(review)
+        if effect == "read":
+            return
+        if self._reads_only:
+            raise Denial(Code.FORBIDDEN, "a tool's check may only read")
+        self._writes = [each for each in self._writes if each.sent or each.flow.live][:100]
+        if effect == "destructive" and (denial := self._judge(review)):
+            self._stopped = denial
+            raise denial
+        self._writes.append(review)
+
+    def _judge(self, review: Review) -> Denial | None:
+        if review.streaming or review.websocket:
+            return Denial(
+                Code.FORBIDDEN, "a destructive stream cannot be shown to a person, and so is refused"
+            )
+        request = _describe(review)
+        if request["request"] == self._approved:
+            self._approved, review.notes["approved"] = "", True
+            return None
+        if self._writes:
+            return Denial(
+                Code.CLI_CONFIRMATION_AFTER_WRITE, "the command had sent a write before this request"
+            )
+        self._held = request
+        return Denial(Code.FORBIDDEN, "the request is held for a person's approval")
+
+
+def _describe(review: Review) -> dict[str, Any]:
+    data, start = review.flow.request.data, b""
+    url = review.allowed()[0].origin.encode() + data.path
+    digest = hashlib.sha256(
+        b"\n".join([data.method, url, *(review.request_values.get(n, b"") for n in _TELLING), b""])
+    )
+    for piece in review.body.pieces():
+        digest.update(piece)
+        start += piece[: _SHOWN - len(start)]
+    return {
+        "request": digest.hexdigest(),
+        "method": data.method.decode(),
+        "url": url.decode(errors="replace"),
+        "body": start.decode(errors="replace"),
+        "bodyBytes": review.body.size,
+    }

@@ -1,0 +1,59 @@
+"""One call, or one batch, with a supervisor of its own that ends with it."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from broker.calls.dispatcher import Dispatcher
+from broker.calls.messages import Answer, Batch, Call, Decision, Pending, Summary
+from broker.calls.service import dispatching
+from broker.host.service import Settings, supervise
+from broker.host.supervisor import Supervisor
+from broker.host.threads import apart
+from broker.service import starting
+
+type Ask = Callable[[Pending], bool | None]  # None if nobody can be asked
+
+
+def call_once(
+    request: Call | Batch, tools: Path, ledger: Path, base_policy: Path | None, audit: Path, ask: Ask
+) -> Answer | Summary:
+    """Raises a `Denial` if it cannot start."""
+    settings = Settings(base_policy=base_policy, audit=audit, spares=1, grace=0)
+    with starting("make the ledger's folder"):
+        ledger.parent.mkdir(0o700, parents=True, exist_ok=True)
+
+    async def work(supervisor: Supervisor) -> Answer | Summary:
+        async with dispatching(tools, ledger, settings, supervisor) as dispatcher:
+            interrupted = asyncio.Event()
+
+            def interrupt() -> None:
+                interrupted.set()
+                dispatcher.close("the command was interrupted")
+
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, interrupt)
+            if isinstance(request, Batch):
+                return await dispatcher.batch(request)
+            return await _with_approval(dispatcher, await dispatcher.call(request), ask, interrupted)
+
+    return supervise(settings, work)
+
+
+async def _with_approval(
+    dispatcher: Dispatcher, answer: Answer, ask: Ask, interrupted: asyncio.Event
+) -> Answer:
+    while answer.pending and (call_id := answer.metadata.call_id):
+        asking, waiting = (
+            asyncio.create_task(apart(ask, answer.pending)),
+            asyncio.create_task(interrupted.wait()),
+        )
+        await asyncio.wait([asking, waiting], return_when=asyncio.FIRST_COMPLETED)
+        waiting.cancel()
+        if not asking.done():
+            return await dispatcher.cancel_call(call_id)
+        if (approve := asking.result()) is None:
+            break
+        answer = await dispatcher.decide(call_id, Decision(approve, answer.pending.request))
+    return answer

@@ -1,0 +1,113 @@
+"""`egress-broker call` and `pin`"""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from broker.cli.common import PATH, CannotAnswer, default_state_dir, ledger_option
+from broker.codes import Denial
+from broker.observe.text import log_to_stderr, printable
+
+if TYPE_CHECKING:
+    from broker.calls.messages import Batch, Call, Pending
+
+
+def _text(given: str) -> bytes:
+    try:
+        with click.open_file(given[1:], "rb") if given.startswith("@") else contextlib.nullcontext() as file:
+            return (file.read() if file else given.encode(errors="surrogateescape")).removeprefix(
+                b"\xef\xbb\xbf"
+            )
+    except OSError as error:
+        raise ValueError(f"cannot read {given[1:]}: {error.strerror}") from None
+
+
+def _request(name: str | None, arguments: tuple[str, ...], options: dict[str, Any]) -> "Call | Batch":
+    import msgspec
+
+    from broker.calls.messages import Batch, Call
+
+    if bool(name) == bool(options["batch"]) or (arguments and (options["kind"] != "cli" or options["input"])):
+        raise click.UsageError("give EXTENSION/NAME or --batch; arguments go with --cli, in place of --input")
+    try:
+        if options["batch"]:
+            return msgspec.json.decode(options["batch"], type=Batch)
+        given = {"args": list(arguments)} if options["kind"] == "cli" else {}
+        call = {
+            options["kind"] or "tool": name,
+            "id": options["call_id"],
+            "input": msgspec.json.decode(options["input"]) if options["input"] else given,
+            "run": {"tools": options["allow"] or [name], "user": options["user"], "turn": options["turn"]},
+        }
+        return msgspec.convert(call, Call)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise click.UsageError(f"the call is not as described: {error}") from None
+
+
+def _ask(pending: "Pending") -> bool | None:
+    """None if there is no terminal. Standard input will not do, since an agent may be what writes it."""
+    terminal: IO[bytes]
+    with contextlib.suppress(OSError), open("/dev/tty", "r+b", buffering=0) as terminal:
+        lines = [f"{pending.method} {pending.url}", *pending.body.splitlines()]
+        lines += [f"({pending.body_bytes:,} bytes in all)"] * (
+            pending.body_bytes > len(pending.body.encode())
+        )
+        shown = "".join(f"  {printable(line)}\n" for line in lines)
+        terminal.write(
+            f"The command wants to send this destructive request:\n{shown}Send it? [y/N] ".encode()
+        )
+        return terminal.readline().strip().lower() in (b"y", b"yes")
+    return None
+
+
+@click.command()
+@click.argument("name", required=False, metavar="EXTENSION/NAME")
+@click.argument("arguments", nargs=-1, metavar="[-- ARG...]")
+@click.option(
+    "--tools", required=True, type=PATH, metavar="FILE", help="The extensions, and what each is given."
+)
+@click.option("--input", type=_text, metavar="JSON|@FILE", help="@- is standard input.  [default: {}]")
+@click.option("--cli", "kind", flag_value="cli", help="NAME is a declared CLI, and ARG its arguments.")
+@click.option("--hook", "kind", flag_value="hook", help="NAME is a hook.")
+@click.option("--batch", type=_text, metavar="JSON|@FILE", help="Several calls, as for POST /v1/batches.")
+@click.option("--id", "call_id", metavar="ID", help="The same id gives the same answer, and runs nothing.")
+@click.option("--allow", multiple=True, metavar="PATTERN", help="The run's tools.  [default: the one named]")
+@click.option("--user", metavar="USER", help="Whom the call is made for.")
+@click.option("--turn", metavar="TURN", help="For clearance.")
+@click.option("--base-policy", type=PATH, metavar="FILE", help="As for `host`.")
+@ledger_option
+@click.option("--audit", type=PATH, metavar="FILE", help="[default: calls.jsonl, beside the ledger]")
+def call(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run one of an extension's tools in a sandbox, and print its result or its code as JSON."""
+    import msgspec
+
+    from broker.calls.local import call_once
+
+    request, ledger = (
+        _request(name, arguments, options),
+        options["ledger"] or default_state_dir() / "calls.db",
+    )
+    log_to_stderr()
+    try:
+        audit = options["audit"] or ledger.with_name("calls.jsonl")
+        answer = call_once(request, options["tools"], ledger, options["base_policy"], audit, _ask)
+    except Denial as denial:
+        raise CannotAnswer.because(denial) from None
+    members = msgspec.to_builtins(answer)
+    click.echo(json.dumps(members, indent=2))
+    raise SystemExit(0 if members.get("success") or members.get("failedNodes") == 0 else 1)
+
+
+@click.command()
+@click.argument("archive", type=PATH)
+def pin(archive: Path) -> None:
+    """Check an extension, which is a zip file or a folder, and print its SHA-256."""
+    from broker.calls.archive import Archive
+
+    try:
+        click.echo(Archive(archive, None).sha256)
+    except Denial as denial:
+        raise CannotAnswer.because(denial) from None

@@ -1,0 +1,167 @@
+"""`egress-broker call` and `pin`, and the helper for tool authors."""
+
+import io
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import time
+import zipfile
+from email.utils import formatdate
+
+import httpx
+import pytest
+import requests
+import yaml
+
+from broker import tool
+from tests.support.brokers import BIN, ROOT, clean_environment, policy_for
+from tests.support.calls import ALL, cli_for, write_tools
+from tests.support.providers import as_json
+from tests.support.tokens import KEY
+from tests.support.upstream import CA
+
+
+@pytest.fixture
+def options(tmp_path, upstream, write):
+    write_tools(tmp_path, {"x": (cli_for(upstream.port), {})})
+    write("upstream-ca.pem", CA.pem.decode())
+    write("base.yaml", network=policy_for()["network"])
+    return ["call", "--tools", "tools.yaml", "--base-policy", "base.yaml", "--ledger", "state/calls.db"]
+
+
+def test_the_documented_command(tmp_path):
+    line, printed = re.search(
+        r"```sh\n(.*?)\n```\s+```json\n(.*?)```", (ROOT / "docs/calls.md").read_text(), re.S
+    ).groups()
+    command = shlex.split(line.replace("\\\n", ""))
+    output = subprocess.check_output(
+        [BIN / command[0], *command[1:]], cwd=ROOT, env=clean_environment(XDG_STATE_HOME=str(tmp_path))
+    )
+    assert re.sub(r"[0-9a-f-]{36}|\s", "", output.decode()) == re.sub(r"[0-9a-f-]{36}|\s", "", printed)
+
+
+def test_the_example_reads_an_issue(cli, options, write, upstream, api):
+    tools = yaml.safe_load((ROOT / "deploy/tools/tools.yaml").read_text())
+    tools["extensions"]["github"] |= {
+        "archive": str(ROOT / "deploy/tools/github"),
+        "endpoints": [f"https://{api}"],
+    }
+    write("tools.yaml", yaml.safe_dump(tools))
+    upstream.reply = as_json({"title": "A title", "state": "open"})
+    result = cli(
+        *options, "github/issue", "--input", "@-", input='\ufeff{"url": "https://github.com/a/b/issues/7"}'
+    )
+    assert (json.loads(result.stdout)["output"], upstream.seen[0].target) == (
+        {"title": "A title", "state": "open"},
+        "/repos/a/b/issues/7",
+    )
+
+
+def test_a_batch_and_exit_statuses(cli, options):
+    calls = {"a": {"tool": "x/do", "run": ALL}, "b": {"tool": "x/none", "run": ALL}}
+    result = cli(*options, "--batch", json.dumps({"calls": calls}), KEY=KEY)
+    assert (result.returncode, json.loads(result.stdout)["errors"]) == (1, ["b: TOOL_VENDOR_NOT_SUPPORTED"])
+    for mistake, words in (
+        (["x/do", "--input", "{a"], "JSON is malformed"),
+        (["do"], "not as described"),
+        (["x/do", "arg"], "arguments go with"),
+    ):
+        result = cli(*options, *mistake)
+        assert (result.returncode, words in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "error"),
+    [(b"y\n", None), (b"\n", "EXEC_ACTION_CONFIRMATION_DECLINED"), (b"\x03", "TOOL_VENDOR_CANCELLED")],
+)
+def test_a_person_at_a_terminal_is_asked(options, tmp_path, upstream, api, typed, error):
+    ours, theirs = pty.openpty()
+    command = [
+        "setsid",
+        "-cw",
+        BIN / "egress-broker",
+        *options,
+        "--cli",
+        "x/tk",
+        "--",
+        f"DELETE https://{api}/1 \x1b[2Jtext",
+    ]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=clean_environment(KEY=KEY), stdin=theirs, stdout=subprocess.PIPE
+    ) as process:
+        shown = b""
+        while b"[y/N]" not in shown:
+            shown += os.read(ours, 1000)
+        assert f"DELETE https://{api}/1".encode() in shown and b"\x1b" not in shown and not upstream.seen
+        os.write(ours, typed)
+        assert (json.load(process.stdout).get("error"), len(upstream.seen)) == (error, int(not error))
+    os.close(ours)
+    os.close(theirs)
+
+
+def zipped(**files):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"not a zip", "not a zip file"),
+        (zipped(**{"folder/manifest.yaml": "version: 1"}), "zip the folder's contents"),
+        (zipped(**{"manifest.yaml": "version: 1\ntool: {}"}), "manifest.yaml:2:1: unknown key 'tool'"),
+        (zipped(**{"manifest.yaml": "version: 1\negress: [{host: a.test, allow_private: true}]"}), "unknown key 'allow_private'"),
+        (zipped(**{"manifest.yaml": "version: 1".encode("utf-16")}), "not UTF-8"),
+        (zipped(**{"manifest.yaml": "#" * 70_000}), "larger than 64 KiB"),
+    ],
+    ids=range(6),
+)  # fmt: skip
+def test_pin_names_what_is_wrong(cli, tmp_path, content, words):
+    (tmp_path / "x.zip").write_bytes(content)
+    result = cli("pin", "x.zip")
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After-Ms": "1500", "Retry-After": "9"}, 1.5),
+        ({"retry-after-ms": "soon", "Retry-After": " 9 "}, 9),
+        ({"Retry-After": "Sunday, 06-Nov-94 08:49:37 GMT"}, 0),
+        *(
+            ({"Retry-After": text}, None)
+            for text in ("", "-1", "nan", "inf", "later", "Sun, 06 Nov 99999 08:49:37 GMT")
+        ),
+    ],
+)
+def test_retry_after(headers, seconds):
+    assert tool.retry_after(headers) == seconds
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ({"error": {"type": "invalid_request_error", "code": "card_declined"}}, "card_declined"),
+        ({"type": "error", "error": {"type": "overloaded_error"}}, "overloaded_error"),
+        ({"error": {"code": 429, "status": "RESOURCE_EXHAUSTED"}}, "RESOURCE_EXHAUSTED"),
+        ({"ok": False, "error": "ratelimited"}, "ratelimited"),
+        ({"__type": "com.amazonaws.dynamodb.v20120810#ThrottlingException"}, "ThrottlingException"),
+        ({"errors": [{"code": "missing_field"}], "status": "422"}, "missing_field"),
+        ({"error": "Something went wrong", "errors": 3}, None),
+        ([], None),
+    ],
+)
+def test_a_failure_from_each_library(serve_upstream, body, code):
+    upstream = serve_upstream(tls=False)
+    upstream.reply = as_json(body, 503)
+    upstream.reply.headers["Retry-After"] = formatdate(time.time() + 60, usegmt=True)
+    session, url = requests.Session(), f"http://127.0.0.1:{upstream.port}/"
+    session.trust_env = False
+    for response in (session.get(url), httpx.get(url, trust_env=False)):
+        failure = tool.failure_from(response)
+        assert (failure.status, failure.code, 30 < failure.retry_after <= 60) == (503, code, True)
