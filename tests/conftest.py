@@ -24,10 +24,10 @@ def start(tmp_path_factory):
         return brokers[-1]
 
     yield start
+    with contextlib.ExitStack() as stack:
+        for broker in brokers:
+            stack.callback(broker.stop)
     for broker in brokers:
-        broker.process.kill()
-    for broker in brokers:
-        broker.stop()
         assert "Traceback" not in broker.log or "--addon" in broker.arguments, broker.log
 
 

@@ -5,11 +5,16 @@ No address here is ever contacted: the connector records it, and fails or goes t
 
 import asyncio
 import contextlib
+import ssl
 import threading
+from types import SimpleNamespace
 
 import pytest
 import uvloop
 import yaml
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
+from websockets.sync.server import serve
 
 import addons
 from broker.assemble import assemble
@@ -23,6 +28,7 @@ from broker.proxy.listeners import Tcp
 from broker.proxy.own_ports import OwnPorts
 from broker.proxy.resolver import Resolver
 from broker.proxy.server import Server
+from tests.support.brokers import policy_for
 from tests.support.client import client, fetch
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import CA, Reply
@@ -62,17 +68,17 @@ class LocalBroker:
         for name, content in (files | {"policy.yaml": yaml.safe_dump(policy | sections).encode()}).items():
             (directory / name).write_bytes(content)
         self.network = Network(upstream)
-        chain = assemble(directory / "policy.yaml", OwnPorts(), audit=self.audit)
+        chain = self.chain = assemble(directory / "policy.yaml", OwnPorts(), audit=self.audit)
         ready, self._stop = threading.Event(), threading.Event()
 
-        async def serve():
+        async def listen():
             server = Server(Gateway(chain, self.network, self.network), authority, Access(), OwnPorts())
             self.address = ("127.0.0.1", int((await server.listen(Tcp("127.0.0.1", 0))).split(":")[1]))
             ready.set()
             await asyncio.to_thread(self._stop.wait)
             await server.shut_down(0)
 
-        self._thread = threading.Thread(target=lambda: uvloop.run(serve()))
+        self._thread = threading.Thread(target=lambda: uvloop.run(listen()))
         self._thread.start()
         assert ready.wait(30)
 
@@ -140,12 +146,40 @@ def test_a_secret_goes_only_where_it_is_bound(local, upstream):
     assert fetch(broker, API, headers=BEARER).status == 302
     assert fetch(broker, "assets.example.test:443", "GET", "/a", BEARER).code == "CREDENTIAL_PLACEMENT_DENIED"
     assert [seen.headers["host"] for seen in upstream.seen] == [API]
+    assert fetch(broker, API, headers={"X-Note": "scrydon_secret_key"}).code == "CREDENTIAL_PLACEMENT_DENIED"
     assert KEY not in broker.audit.read_text()
 
 
+def test_a_secret_goes_only_where_it_is_bound__not_to_an_impostor(local, serve_upstream):
+    broker = local()
+    broker.network.upstream = impostor = serve_upstream(name="other.example.test")
+    assert (fetch(broker, API, headers=BEARER).code, impostor.seen) == ("EGRESS_FAILED", [])
+
+
+def test_a_secret_goes_only_where_it_is_bound__not_back_to_the_sandbox(local, upstream):
+    broker, secret = local(), KEY.encode()
+    late = [b"a line\n", 0.2, secret[:20], 0.1, secret[20:]]
+    for upstream.reply in (Reply(headers={"X-Echo": KEY}), Reply(secret), Reply(late)):
+        answer = fetch(broker, API, headers=BEARER)
+        assert (answer.code or not answer.complete) and secret[:4] not in answer.everything()
+
+
+def test_a_secret_goes_only_where_it_is_bound__not_into_a_log(start, upstream, api, tmp_path):
+    (addon := tmp_path / "addon.py").write_text(
+        "import os\ndef request(flow): raise KeyError(os.environ['KEY'])"
+    )
+    broker = start(policy_for(upstream.port), "--addon", addon)
+    assert [fetch(broker, api, path=path).code for path in (f"/{KEY}", "/")] == [
+        "DLP_BLOCKED",
+        "EXECUTION_FAILED",
+    ]
+    assert KEY not in broker.log + broker.audit_file.read_text() + broker.admin("/metrics")[1]
+
+
+CHAIN = addons.chain([], addons.Budget(float), bool, float)
 HOOKS = [
     (type(addon), hook)
-    for addon in addons.chain([], addons.Budget(float), bool, float)
+    for addon in CHAIN
     for hook in ("requestheaders", "request", "responseheaders", "response")
     if hasattr(addon, hook)
 ]
@@ -177,6 +211,68 @@ def test_failure_denies__an_exception_in_a_codec_leaves_nobody_waiting(local, mo
         answer = session.request()
     assert answer.code or (answer.over and not answer.status)
     assert fetch(broker, API).body == b"ok"
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        *((addons.dlp._Body, name) for name in ("feeding", "finishing")),
+        *(
+            (kind, name)
+            for kind in (addons.placeholders._Body, addons.watch.BodyWatch)
+            for name in ("feed", "finish")
+        ),
+    ],
+)
+def test_failure_denies__an_exception_in_an_inspector(local, upstream, monkeypatch, kind, method):
+    broker = local()
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, method, lambda *_: 1 / 0)
+        assert fetch(broker, API, "POST", body=b"x").code == "EXECUTION_FAILED"
+    assert len(upstream.seen) == (kind is addons.watch.BodyWatch)
+    assert fetch(broker, API, "POST", body=b"x").body == b"ok"
+
+
+@pytest.mark.parametrize("kind", [type(addon) for addon in CHAIN if hasattr(addon, "websocket_message")])
+def test_failure_denies__an_exception_in_a_message_hook(local, monkeypatch, kind):
+    received, context = [], Authority(CA.chain, CA._key).context("api.example.test")
+    monkeypatch.setattr(kind, "websocket_message", lambda *_: 1 / 0)
+    with serve(received.extend, "127.0.0.1", 0, ssl=context) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        broker = local()
+        usual, broker.network.upstream = (
+            broker.network.upstream,
+            SimpleNamespace(port=server.socket.getsockname()[1]),
+        )
+        options = {
+            "proxy": "http://{}:{}".format(*broker.address),
+            "ssl": ssl.create_default_context(cafile=broker.ca),
+        }
+        with (
+            connect(f"wss://{API}/", **options) as socket,
+            pytest.raises(ConnectionClosed, match="EXECUTION_FAILED"),
+        ):
+            socket.send("a message")
+            socket.recv()
+    broker.network.upstream = usual
+    assert (received, fetch(broker, API).body) == ([], b"ok")
+
+
+def test_failure_denies__whatever_cannot_be_judged_or_recorded(local, upstream, tmp_path):
+    broker = local(dlp={"patterns": {"slow": "(a|aa)+$"}})
+    assert fetch(broker, API, "POST", "/", {"Content-Encoding": "gzip"}, b"no gzip").code == "REQUEST_INVALID"
+    assert fetch(broker, API, "POST", body=b"a" * 100 + b"ba").code == "DLP_POLICY_UNAVAILABLE"
+    good = (tmp_path / "policy.yaml").read_text()
+    for text, code in (("alow: []", "EGRESS_POLICY_UNAVAILABLE"), (good, "EGRESS_DENIED")):
+        (tmp_path / "policy.yaml").write_text(text)
+        broker.chain.store.reload()
+        assert fetch(broker, "unlisted.test:443").code == code
+    broker.chain.store.stop()
+    broker.audit.unlink()
+    broker.audit.symlink_to("/dev/full")
+    broker.chain.audit.reopen()
+    fetch(broker, "unlisted.test:443")
+    assert (fetch(broker, API).code, upstream.seen) == ("EGRESS_UNAVAILABLE", [])
 
 
 def test_failure_denies__a_failing_resolver(local):

@@ -47,6 +47,9 @@ class Runs:
             needed = [Path(sys.base_prefix).resolve(), ROOT, sys.prefix, self.top, *tools]
             line = [sys.executable, "-I", unprivileged.__file__, *needed, "--", *line]
         environment = {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(self.top / "home"), "KEY": KEY}
+        environment |= (
+            {"PYTHONPATH": os.environ["PYTHONPATH"]} if "PYTHONPATH" in os.environ else {}
+        )  # for the canary
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         popen = {"cwd": self.work, "start_new_session": True, **streams, **popen}
         self.processes.append(subprocess.Popen(line, env=environment | dict(env), text=True, **popen))

@@ -58,7 +58,7 @@ def policy_for(*ports, **sections):
 
 
 class Broker:
-    def __init__(self, directory, policy, *arguments, host="serve", environment=(), wait=True):
+    def __init__(self, directory, policy, *arguments, host="serve", environment=(), wait=True, before=()):
         self.directory, self.host, self.arguments = directory, host, arguments
         self.policy_file, self.audit_file = directory / "policy.yaml", directory / "audit.jsonl"
         self.write_policy(policy)
@@ -82,7 +82,7 @@ class Broker:
             arguments = [f"egress_addons={a}" if isinstance(a, Path) else a for a in arguments]
         with (directory / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, *arguments],
+                [*before, *command, *arguments],
                 cwd=directory,
                 env=clean_environment(**SECRETS | dict(environment)),
                 stdin=subprocess.DEVNULL,
