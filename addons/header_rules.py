@@ -3,12 +3,15 @@
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.chain.messages import STRUCTURAL, Fields, by_name, hop_by_hop, tokens, without
+from broker.chain.messages import STRUCTURAL, Fields, by_name, hop_by_hop, make_response, tokens, without
 
 # An upstream is offered only encodings that can be scanned as they stream.
 _STREAMABLE = (b"gzip", b"deflate", b"br", b"identity")
 _OFFERS = {b"accept-encoding": _STREAMABLE, b"grpc-accept-encoding": (b"gzip", b"deflate", b"identity")}
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+# What the broker answers when it is the last hop that Max-Forwards allows. It reflects no request.
+_AS_LAST_HOP = {b"OPTIONS": 200, b"TRACE": 501}
+_COUNTED = "egress_hop_counted"
 
 
 class HeaderRules:
@@ -38,23 +41,46 @@ class HeaderRules:
                     added.append((name.title(), b", ".join(kept) or b"identity"))
         if dropped:
             headers.fields = (*without(headers.fields, dropped), *added)
+        if b"max-forwards" in values and b"max-forwards" not in dropped:
+            _count_this_hop(review, values[b"max-forwards"])
 
     def request(self, flow: http.HTTPFlow) -> None:
         if trailers := flow.request.data.trailers:
-            _deny_forbidden(review_of(flow), trailers.fields, "trailer")
-            _clean_trailers(trailers)
+            review = review_of(flow)
+            _deny_forbidden(review, trailers.fields, "trailer")
+            _clean_trailers(trailers, review.request_values)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response
-        data = flow.response.data
-        if dropped := _not_for_the_sandbox(review_of(flow).response_values):
-            upgrade = _UPGRADE if data.status_code == 101 else []
+        data, values = flow.response.data, review_of(flow).response_values
+        status, dropped = data.status_code, _not_for_the_sandbox(values)
+        # RFC 9110 8.6, which HTTP/2 clients enforce. They do put up with the common zero on a 204.
+        if status < 200 or (status == 204 and values.get(b"content-length", b"0") != b"0"):
+            dropped.add(b"content-length")
+        if dropped:
+            upgrade = _UPGRADE if status == 101 else []
             data.headers.fields = (*without(data.headers.fields, dropped), *upgrade)
 
     def response(self, flow: http.HTTPFlow) -> None:
         assert flow.response
         if trailers := flow.response.data.trailers:
-            _clean_trailers(trailers)
+            _clean_trailers(trailers, review_of(flow).response_values)
+
+
+def _count_this_hop(review: Review, hops: bytes) -> None:
+    """RFC 9110 7.6.2. A request in a tunnel is addressed to the upstream, so there the broker is no hop."""
+    flow = review.flow
+    status = _AS_LAST_HOP.get(flow.request.data.method)
+    again = flow.metadata.get(_COUNTED)  # a head is checked a second time if an addon changes it
+    flow.metadata[_COUNTED] = True
+    if again or review.tunnel or not status or not hops.isdigit() or len(hops) > 18:
+        return
+    if left := int(hops):
+        flow.request.headers["Max-Forwards"] = str(left - 1)
+    else:
+        flow.response = make_response(status, b"", b"HTTP/1.1", ())
+        flow.response.data.content = b""
+        review.answered_by = HeaderRules.name
 
 
 def _deny_forbidden(review: Review, fields: Fields, kind: str) -> None:
@@ -68,7 +94,8 @@ def _not_for_the_sandbox(values: dict[bytes, bytes]) -> set[bytes]:
     return hop_by_hop(values).union([name for name in values if name[:9] == b"x-egress-"])
 
 
-def _clean_trailers(trailers: http.Headers) -> None:
+def _clean_trailers(trailers: http.Headers, head: dict[bytes, bytes]) -> None:
     # RFC 9110 6.5.1. A peer that merged a structural trailer into the head would read it another way.
     dropped = _not_for_the_sandbox(by_name(trailers.fields)) | STRUCTURAL
+    dropped.update(tokens(head.get(b"connection", b"")))  # RFC 9110 7.6.1 covers trailers too
     trailers.fields = tuple(without(trailers.fields, dropped))

@@ -40,8 +40,11 @@ class WellFormed:
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has no Host header")
         if b"content-length" in values and not CONTENT_LENGTH.fullmatch(values[b"content-length"]):
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "Content-Length is not one number")
-        if b"transfer-encoding" in values and values[b"transfer-encoding"].lower() != b"chunked":
-            raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the only transfer coding accepted is chunked")
+        if b"transfer-encoding" in values:
+            if values[b"transfer-encoding"].lower() != b"chunked":
+                raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the only transfer coding accepted is chunked")
+            if data.http_version == b"HTTP/1.0":  # RFC 9112 6.1
+                raise Denial(Code.EGRESS_PROTOCOL_INVALID, "HTTP/1.0 has no transfer codings")
         if not _PATH.fullmatch(data.path) and (data.method, data.path) != (b"OPTIONS", b"*"):
             raise Denial(
                 Code.DESTINATION_DENIED, "the request target is not a path, or has a space or fragment"

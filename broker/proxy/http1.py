@@ -56,9 +56,10 @@ class Reader:
         self._failed = True
 
     def _after_upgrade(self, rest: bytes) -> bytes:
-        first, _, _, fields, _ = self.events[-2][1]
+        first, _, version, fields, _ = self.events[-2][1]
         upgrades = [value.lower() for name, value in fields if name.lower() == b"upgrade"]
-        if first in (b"CONNECT", 101) or (first == b"GET" and upgrades == [b"websocket"]):
+        # An offer in HTTP/1.0 is ignored (RFC 9110 7.8): such a client can be sent no 101.
+        if first in (b"CONNECT", 101) or (first, version, upgrades) == (b"GET", b"HTTP/1.1", [b"websocket"]):
             self.rest = rest
             return b""
         # The offer (usually h2c) is ignored, but llhttp has skipped the body. A head with the same
@@ -85,13 +86,22 @@ class Reader:
     on_status = on_url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value.rstrip(b" \t")))
+        trimmed = value.rstrip(b" \t")
+        if trimmed is not value and b"\t" in value and name.lower() == b"transfer-encoding":
+            # To llhttp, "chunked" and a tab is another coding, whose chunk sizes are content.
+            # Left as it came, it is another coding to the checks too, and they refuse it.
+            trimmed = value
+        self._fields.append((name, trimmed))
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         first = parser.get_method() if self._requests else parser.get_status_code()
         version = _VERSIONS.get(parser.get_http_version(), b"")
-        self.events.append((HEAD, (first, self._line, version, self._fields, parser.should_keep_alive())))
+        keep_alive = parser.should_keep_alive()
+        if not keep_alive and not self._requests and first < 200:
+            # llhttp would read nothing more, but the close comes after the final response (RFC 9112 9.6).
+            parser.set_dangerous_leniencies(lenient_keep_alive=True)
+        self.events.append((HEAD, (first, self._line, version, self._fields, keep_alive)))
         self._fields, self._stalled = [], 0
 
     def on_body(self, data: bytes) -> None:

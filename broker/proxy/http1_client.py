@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from broker.proxy.pool import Berth
 
 
+def _framing_is_doubtful(status: int, version: bytes, fields: Fields) -> bool:
+    """Whether more may follow what looks like the end, and pass for the next response (RFC 9112 6.1, 6.3)."""
+    values = by_name(fields)
+    if b"transfer-encoding" in values:
+        return status == 204 or version == b"HTTP/1.0"
+    return status == 204 and values.get(b"content-length", b"0") != b"0"
+
+
 class Http1Client:
     """It is its own `UpstreamStream`. It goes back to the pool only with nothing left unread or unsent."""
 
@@ -28,7 +36,8 @@ class Http1Client:
         self._receiver = receiver
         self._reader = http1.Reader(requests=False)  # a fresh one, which no earlier response can confuse
         self._status = self._heads = 0
-        self._heard = self._sent = self._keep_alive = False
+        self._heard = self._sent = False
+        self._keep_alive = True
         self._fields: Fields = ()
         return self
 
@@ -114,7 +123,10 @@ class Http1Client:
         fields: Fields,
         keep: bool,
     ) -> None:
-        self._status, self._fields, self._keep_alive = status, fields, keep
+        self._status, self._fields = status, fields
+        unusual = status == 204 or version != b"HTTP/1.1"
+        if not keep or (unusual and _framing_is_doubtful(status, version, fields)):
+            self._keep_alive = False
         self._heads += 1
         reader = self._reader
         receiver.on_head(make_response(status, reason, version, fields))

@@ -24,6 +24,8 @@ def _request(method: bytes, target: bytes, version: bytes, fields: Fields) -> ht
         return make_request(method, b"", target, b"", version, fields)
     if target[:1] != b"/" and (match := _ABSOLUTE.fullmatch(target)):
         path = match[3] if match[3][:1] == b"/" else b"/" + match[3]
+        if method == b"OPTIONS" and not match[3]:
+            path = b"*"  # it asks about the whole server (RFC 9112 3.2.4)
         return make_request(method, match[1], match[2], path, version, fields)
     return make_request(method, b"", b"", target, version, fields)
 
