@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from broker.proxy.exchange import Exchange
 
 _MAX_ATTEMPTS = 3
+_REPEATABLE_BYTES = 64 * 1024  # of a streamed call, kept in case the upstream turns it away (RFC 9113 8.7)
 _PIECES_IN_A_TURN = 8  # an upstream that reads as fast as we write must not keep the loop to itself
 
 
@@ -30,6 +31,7 @@ class Forwarding:
     _next: bytes | None = None  # read ahead, so that the last piece can be sent together with the end
     _attempts = 0
     _streamed = 0
+    _kept = b""  # all that has been streamed, while that is little and unanswered
     _uploaded = False
     _heard = False
 
@@ -59,9 +61,10 @@ class Forwarding:
         target, _ = review.allowed()
         http2_client = review.flow.request.data.http_version == b"HTTP/2.0"
         protocols: tuple[str, ...] = (HTTP1,)
-        if review.websocket:
+        insisted = self._gateway.pool.insists_on.get((target.host, target.port))
+        if review.websocket or (insisted == HTTP1 and not review.request_inspection.grpc):
             pass
-        elif (target.host, target.port) in self._gateway.pool.http2_only:
+        elif insisted == HTTP2:
             protocols = (HTTP2,)
         elif http2_client and target.scheme == "https":
             protocols = (HTTP2, HTTP1)
@@ -102,9 +105,10 @@ class Forwarding:
         review.sent = True
         self._pieces = outbound.body() if outbound.body else None
         self._next = next(self._pieces, None) if self._pieces else None
+        again = self._kept
         data, self._uploaded = self._read()
         self.stream = connection.open(self)
-        self.stream.request(outbound, data, self._uploaded)
+        self.stream.request(outbound, again + data, self._uploaded)
         if not self._uploaded or review.streaming:
             self.upload()
 
@@ -114,6 +118,8 @@ class Forwarding:
         if review.streaming:
             data = review.body.take(min(PIECE, review.request_inspection.cleared - self._streamed))
             self._streamed += len(data)
+            repeatable = self._streamed <= _REPEATABLE_BYTES and not self._heard
+            self._kept = self._kept + data if repeatable else b""
             return data, self._exchange.request_complete and not review.body.size
         data, self._next = self._next or b"", next(self._pieces, None) if self._pieces else None
         return data, self._next is None
@@ -155,16 +161,17 @@ class Forwarding:
 
     def on_failure(self, error: BaseException) -> None:
         self.stream = None
+        if isinstance(error, Interrupted) and (error.wants_http1 or error.wants_http2):
+            self._gateway.pool.note_insistence(self._route(), HTTP1 if error.wants_http1 else HTTP2)
         if isinstance(error, Interrupted) and self._may_try_again(error):
-            if error.wants_http2:
-                self._gateway.pool.note_http2_only(self._route())
             self._task = self._gateway.loop.create_task(self._connect())
         else:
             self._delivery.on_failure(error)
 
     def _may_try_again(self, error: Interrupted) -> bool:
         """A request that may have had an effect is never sent twice."""
-        if self._heard or self._streamed or self._attempts >= _MAX_ATTEMPTS or self._exchange.done:
+        lost = self._streamed > len(self._kept)
+        if self._heard or lost or self._attempts >= _MAX_ATTEMPTS or self._exchange.done:
             return False
         return (error.unprocessed or self._safe) and not (error.wants_http2 and self._review.websocket)
 

@@ -35,6 +35,17 @@ class _PlainEncoder(hpack.Encoder):
     def encode(self, headers: Iterable[Any], huffman: bool = False) -> bytes:
         return super().encode(headers, huffman=False)
 
+    @property
+    def header_table_size(self) -> int:
+        return self.header_table.maxsize
+
+    @header_table_size.setter
+    def header_table_size(self, size: int) -> None:
+        # The peer's setting is only an upper bound (RFC 7541 4.2), and hpack would fill all 4 GiB of one.
+        if size < self.header_table.maxsize:
+            self.header_table.maxsize = size
+            self.table_size_changes = [size]
+
 
 class _Engine(h2.connection.H2Connection):
     def _begin_new_stream(self, stream_id: int, allowed_ids: Any) -> Any:
@@ -189,7 +200,7 @@ class Http2Connection:
     def on_reset(self, stream: Http2Stream, code: int) -> None:
         raise NotImplementedError
 
-    def on_goaway(self, last_stream: int) -> None:
+    def on_goaway(self, last_stream: int, code: int) -> None:
         """The peer will start no more streams, and takes no more."""
 
     def on_broken(self, description: str) -> None:
@@ -203,7 +214,8 @@ class Http2Connection:
             self.link.write(data)
 
     def say_goodbye(self, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
-        with contextlib.suppress(h2.exceptions.ProtocolError):
+        # h2 has queued a GOAWAY for any error that it found, with the code that fits (RFC 9113 5.4.1).
+        if self.engine.state_machine.state is not h2.connection.ConnectionState.CLOSED:
             self.engine.close_connection(code)
         self._receiving = False
         self.transmit()
@@ -271,7 +283,7 @@ class Http2Connection:
             if stream := self.streams.get(event.stream_id):
                 self.on_reset(stream, event.error_code)
         elif isinstance(event, h2.events.ConnectionTerminated):
-            self.on_goaway(event.last_stream_id or 0)
+            self.on_goaway(event.last_stream_id or 0, event.error_code or 0)
         else:
             self.on_head(event)
 

@@ -81,17 +81,20 @@ class Http2Client(Http2Connection):
     def on_reset(self, stream: Http2Stream, code: int) -> None:
         if code == ErrorCodes.REFUSED_STREAM:
             self.fail(stream, Interrupted("the upstream refused the stream", unprocessed=True))
+        elif code == ErrorCodes.HTTP_1_1_REQUIRED:  # which does not say that nothing was done (RFC 9113 8.7)
+            self.fail(stream, Interrupted("the upstream requires HTTP/1.1", wants_http1=True))
         else:
             self.fail(
                 stream, Denial(Code.EGRESS_FAILED, f"the upstream reset the stream with error {int(code)}")
             )
 
-    def on_goaway(self, last_stream: int) -> None:
+    def on_goaway(self, last_stream: int, code: int) -> None:
+        reason, http1 = "the upstream is closing the connection", code == ErrorCodes.HTTP_1_1_REQUIRED
         self._retiring = True
         self._berth.leave()
         for stream in list(self.streams.values()):
             if stream.number > last_stream:
-                self.fail(stream, Interrupted("the upstream is closing the connection", unprocessed=True))
+                self.fail(stream, Interrupted(reason, unprocessed=True, wants_http1=http1))
         if not self.streams:
             self.close()
 

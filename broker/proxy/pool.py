@@ -11,7 +11,7 @@ from broker.proxy.link import Link
 from broker.proxy.streams import ResponseReceiver, UpstreamStream
 
 MAX_IDLE = 256
-_MAX_HTTP2_ONLY = 1024
+_MAX_INSISTENT = 1024
 
 
 class Connection(Protocol):
@@ -50,12 +50,12 @@ class Pool:
         self._idle: dict[Berth, float] = {}  # with the time to close each, oldest first
         self._dialing: dict[Route, asyncio.Event] = {}
         self._sweep: asyncio.TimerHandle | None = None
-        self.http2_only: set[tuple[str, int]] = set()
+        self.insists_on: dict[tuple[str, int], str] = {}  # upstreams that have refused the other protocol
 
-    def note_http2_only(self, route: Route) -> None:
-        if len(self.http2_only) >= _MAX_HTTP2_ONLY:
-            self.http2_only.clear()
-        self.http2_only.add((route.host, route.port))
+    def note_insistence(self, route: Route, protocol: str) -> None:
+        if len(self.insists_on) >= _MAX_INSISTENT:
+            self.insists_on.clear()
+        self.insists_on[route.host, route.port] = protocol
 
     def take(self, route: Route, addresses: Sequence[str], *, careful: bool) -> Connection | None:
         """A connection to one of the addresses just vetted.

@@ -13,9 +13,12 @@ from broker.proxy.link import Link
 class Interrupted(Denial):
     """The upstream gave no response, in a way that may allow another attempt."""
 
-    def __init__(self, reason: str, *, unprocessed: bool = False, wants_http2: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, unprocessed: bool = False, wants_http1: bool = False, wants_http2: bool = False
+    ) -> None:
         super().__init__(Code.EGRESS_FAILED, reason)
         self.unprocessed = unprocessed or wants_http2  # the upstream is known not to have acted on it
+        self.wants_http1 = wants_http1
         self.wants_http2 = wants_http2
 
 

@@ -249,5 +249,6 @@ def test_unfinished_messages_share_a_bound(broker, api):
     with client(broker, api, http2=True) as session:
         for _ in range(12):
             session.send("POST", "/", GRPC, [message(bytes(15 * 2**20))[:-1]], end=False)
-    assert broker.record()["code"] == "TOOL_VENDOR_EGRESS_UNAVAILABLE"
+    # The calls that did fit are recorded after it, as cancelled.
+    assert eventually(broker.records)[0]["code"] == "TOOL_VENDOR_EGRESS_UNAVAILABLE"
     assert fetch(broker, api, "POST", "/", GRPC, [message(bytes(15 * 2**20))], http2=True).body == b"ok"

@@ -21,6 +21,20 @@ _KEEP = 80 * 2**20
 
 
 @dataclass
+class Reset(Exception):
+    """A step that resets an HTTP/2 stream."""
+
+    code: int
+
+
+@dataclass
+class GoAway(Exception):
+    """A step that ends an HTTP/2 connection, and says that no stream was processed."""
+
+    code: int = 0
+
+
+@dataclass
 class Seen:
     method: str
     target: str
@@ -74,6 +88,8 @@ def _encode(headers):
 async def _pause(step):
     if step is CUT:
         raise ConnectionAbortedError
+    if isinstance(step, Reset | GoAway):
+        raise step
     if isinstance(step, threading.Event):
         for _ in range(6000):
             if not step.is_set():
@@ -256,6 +272,10 @@ class Upstream:
                     engine.end_stream(stream)
             except ConnectionAbortedError:
                 engine.reset_stream(stream, 2)
+            except Reset as reset:
+                engine.reset_stream(stream, reset.code)
+            except GoAway as goaway:
+                engine.close_connection(goaway.code, last_stream_id=0)
             writer.write(engine.data_to_send())
 
     async def _send_http2(self, engine, writer, stream, data, window):
