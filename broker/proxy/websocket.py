@@ -19,6 +19,18 @@ _CLOSE_CODES = {
     Code.EGRESS_PROTOCOL_INVALID: CloseReason.PROTOCOL_ERROR,
     Code.EGRESS_CANCELLED: CloseReason.GOING_AWAY,
 }
+_BAD_GATEWAY = (1014).to_bytes(2)
+
+
+class _Frames(FrameProtocol):
+    def _process_close(self, frame: Frame) -> Frame:
+        # wsproto refuses 1014, which has joined IANA's registry of close codes (RFC 6455 11.7).
+        if not isinstance(frame.payload, bytes) or frame.payload[:2] != _BAD_GATEWAY:
+            return super()._process_close(frame)
+        stand_in = frame._replace(payload=CloseReason.NORMAL_CLOSURE.to_bytes(2) + frame.payload[2:])
+        parsed = super()._process_close(stand_in).payload
+        assert isinstance(parsed, tuple)
+        return frame._replace(payload=(int.from_bytes(_BAD_GATEWAY), parsed[1]))
 
 
 class Relay:
@@ -35,8 +47,8 @@ class Relay:
 
     def cut(self, code: Code) -> None:
         default = CloseReason.POLICY_VIOLATION if code.status < 500 else CloseReason.INTERNAL_ERROR
-        self._client.send_close(_CLOSE_CODES.get(code, default), code.text)
-        self._upstream.send_close(CloseReason.GOING_AWAY, "")
+        self._client.send_close(self._client.fault or _CLOSE_CODES.get(code, default), code.text)
+        self._upstream.send_close(self._upstream.fault or CloseReason.GOING_AWAY, "")
 
     def close(self) -> None:
         for side in (self._client, self._upstream):
@@ -48,6 +60,7 @@ class _Side:
     """Handles what one peer sends."""
 
     other: "_Side"
+    fault: CloseReason | None = None  # what was wrong with this peer's frames (RFC 6455 7.4.1)
 
     def __init__(self, exchange: "Exchange", link: Link, *, is_client: bool) -> None:
         self.link = link
@@ -55,7 +68,7 @@ class _Side:
         self.said_close = self._told_close = False
         self._exchange = exchange
         self._is_client = is_client
-        self._frames = FrameProtocol(client=not is_client, extensions=[])
+        self._frames = _Frames(client=not is_client, extensions=[])
         self._message = bytearray()
 
     def received(self, data: bytes) -> None:
@@ -91,6 +104,7 @@ class _Side:
                 if self.said_close:
                     return
         except ParseFailed as error:
+            self.fault = error.code
             code = Code.EGRESS_PROTOCOL_INVALID if self._is_client else Code.EGRESS_FAILED
             raise Denial(code, f"bad WebSocket frame (close code {int(error.code)})") from None
         self._throttle()

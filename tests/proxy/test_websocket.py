@@ -38,6 +38,8 @@ class Server(logging.Handler):
                     "leak in a ping": lambda: socket.ping(KEY),
                     "leak in a reason": lambda: socket.close(1000, KEY),
                     "too much": lambda: socket.send(bytes(2_000_000)),
+                    "bad text": lambda: socket.send(b"\xff", text=True),
+                    "bad gateway": lambda: socket.close(1014, "try later"),
                     "bye": lambda: socket.close(4000, "so long"),
                 }.get(
                     message, lambda message=message: socket.send(message if len(message) != 0 else "empty")
@@ -113,6 +115,7 @@ def test_a_placeholder_in_a_text_message_is_filled(broker, server):
         (lambda s: s.send(b"scrydon_secret_any"), 1008, "CREDENTIAL_PLACEMENT_DENIED"),
         (lambda s: s.send([bytes(600_000)] * 2), 1009, "REQUEST_TOO_LARGE"),
         (lambda s: s.socket.sendall(b"\x81\x01a"), 1002, "EGRESS_PROTOCOL_INVALID"),
+        (lambda s: s.send(b"\xff", text=True), 1007, "EGRESS_PROTOCOL_INVALID"),
         (lambda s: s.send("leak"), 1008, "RESPONSE_SECRET_BLOCKED"),
         (lambda s: s.send("leak in a ping"), 1008, "RESPONSE_SECRET_BLOCKED"),
         (lambda s: s.send("leak in a reason"), 1008, "RESPONSE_SECRET_BLOCKED"),
@@ -128,6 +131,16 @@ def test_a_denial_closes_with_its_code(broker, server, act, close_code, code):
     eventually(lambda: server.closed)
     assert server.frames
     assert TOKEN[:9].encode() not in b"".join(server.frames)
+
+
+def test_close_codes_reach_the_side_that_they_concern(broker, server):
+    with connect(broker, server) as socket, pytest.raises(ConnectionClosed, match=r"1011.*EGRESS_FAILED"):
+        socket.send("bad text")
+        socket.recv(30)
+    assert eventually(lambda: server.closed) == [(1007, "")]
+    with connect(broker, server) as socket, pytest.raises(ConnectionClosed, match=r"1014.*try later"):
+        socket.send("bad gateway")
+        socket.recv(30)
 
 
 def test_memory_is_flat_over_many_messages(start, server):
