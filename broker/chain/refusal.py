@@ -1,5 +1,7 @@
 """A denial as the sandbox sees it. Nothing here reads the reason."""
 
+import re
+
 import msgspec
 from mitmproxy import http
 
@@ -10,6 +12,8 @@ from broker.codes import Code, Denial
 # By HTTP status: INVALID_ARGUMENT, UNAUTHENTICATED, PERMISSION_DENIED, RESOURCE_EXHAUSTED,
 # UNAVAILABLE and DEADLINE_EXCEEDED. Anything else is INTERNAL.
 _GRPC_STATUS = {400: 3, 401: 16, 403: 7, 413: 8, 429: 8, 502: 14, 503: 14, 504: 4}
+_DATA_LINE = re.compile(rb"\n(?:\xef\xbb\xbf)?data")  # the stream may open with a byte order mark
+_TELLING_BYTES = 7  # of a line, to match that
 
 
 def status_at_proxy(code: Code) -> int:
@@ -54,5 +58,32 @@ class Refusal:
         return response
 
     def event(self) -> bytes:
-        """A server-sent event. It takes over any event under way, so that half of one is never dispatched."""
+        """A server-sent event, for a point in the stream at which no line or data is pending."""
         return b"event: error\ndata: " + self._envelope + b"\n\n"
+
+
+class EventPosition:
+    """Where a client stands in a stream of server-sent events, so that a denial can be added anywhere."""
+
+    _line = b""  # the start of the unfinished line
+    _has_data = False  # the unfinished event has a data line
+    _after_cr = False
+
+    def advance(self, data: bytes) -> None:
+        if data.endswith(b"\n\n"):
+            self._line, self._has_data, self._after_cr = b"", False, False
+            return
+        rest = data.removeprefix(b"\n") if self._after_cr else data
+        self._after_cr = data.endswith(b"\r")
+        lines = b"\n" + self._line + rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        blank = lines.rfind(b"\n\n")
+        self._has_data = (self._has_data and blank < 0) or bool(_DATA_LINE.search(lines, blank + 1))
+        self._line = lines.rpartition(b"\n")[2][:_TELLING_BYTES]
+
+    def break_off(self) -> bytes:
+        """What to send so that the next event stands alone.
+
+        Data lines cannot be taken back, and would join the next event's. So they are dispatched
+        under a type of their own, which no listener takes for the event that they were part of.
+        """
+        return (b"\n" if self._line else b"") + (b"event: incomplete\n\n" if self._has_data else b"")

@@ -12,7 +12,7 @@ from mitmproxy import http
 from broker.chain import messages
 from broker.chain.inspection import Work
 from broker.chain.messages import CONTENT_LENGTH, MAX_HEAD_BYTES, READABLE_BYTES, Fields
-from broker.chain.refusal import Refusal
+from broker.chain.refusal import EventPosition, Refusal
 from broker.chain.spool import PIECE, Spool
 from broker.codes import Code, Denial
 from broker.proxy.lane import Lane, step
@@ -42,7 +42,7 @@ class Delivery:
     _trailers: Fields | None = None
     _live = _events = _whole = _ended = _paused = _has_body = False
     _sent = _interim = 0
-    _last_byte = b"\n"
+    _position: EventPosition | None = None  # in an event stream that an error event can be added to
     _judging = b""  # being scanned, and not yet among what is held
 
     def __init__(self, exchange: "Exchange") -> None:
@@ -139,6 +139,8 @@ class Delivery:
             self._events = (
                 review.response_values.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
             )
+            if self._events and self._declared is None and review.response_inspection.is_plain:
+                self._position = EventPosition()
             # HTTP/1.0 ends such a body by closing, so a cut would look like the end.
             unframed = review.flow.request.data.http_version == b"HTTP/1.0" and self._declared is None
             self._whole = self._exchange.buffered or (unframed and not self._events)
@@ -228,7 +230,8 @@ class Delivery:
             if self.started and not data and not last:
                 break
             self._sent += len(data)
-            self._last_byte = data[-1:] or self._last_byte
+            if self._position and data:
+                self._position.advance(data)
             self._emit(self._response, data, last, self._trailers if last else None)
             if last or self._exchange.done:
                 return
@@ -281,8 +284,8 @@ class Delivery:
             rest = (self._held.take(cleared) + self._judging)[:cleared]
             client.send(rest, True, refusal.grpc_trailers())
         else:
-            if self._events and self._declared is None and review.response_inspection.is_plain:
-                client.send(refusal.event() if self._last_byte in b"\r\n" else b"\n" + refusal.event())
+            if self._position:
+                client.send(self._position.break_off() + refusal.event())
             client.cut()
 
     def stop(self) -> None:

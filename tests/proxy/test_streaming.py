@@ -5,14 +5,16 @@ import gzip
 import hashlib
 import json
 import random
+import re
 import threading
 import time
 import zlib
-from itertools import pairwise
+from itertools import batched, pairwise
 
 import brotli
 import pytest
 
+from broker.chain.refusal import EventPosition
 from broker.scan.members import zstd
 from tests.support.brokers import eventually, policy_for
 from tests.support.client import client, fetch
@@ -77,6 +79,54 @@ def test_a_secret_in_an_event_stream_ends_it_with_an_error_event(broker, upstrea
     assert (delivered, answer.complete) == (b"data: fine\n\nevent: delta\n", False)
     assert json.loads(error)["error"] == "TOOL_VENDOR_RESPONSE_SECRET_BLOCKED"
     assert (broker.record()["decision"], broker.record()["status"]) == ("deny", 200)
+
+
+def events_in(stream):
+    """The (type, data) pairs that the HTML standard has a client dispatch."""
+    events, kind, data = [], "message", []
+    for line in re.split(r"\r\n|\r|\n", stream.decode("utf-8-sig"))[:-1]:
+        name, _, value = line.partition(":")
+        if not line:
+            events += [(kind, "\n".join(data))] if data else []
+            kind, data = "message", []
+        elif name == "event":
+            kind = value.removeprefix(" ")
+        elif name == "data":
+            data.append(value.removeprefix(" "))
+    return events
+
+
+def test_the_error_event_stands_alone(broker, upstream, api):
+    for sent, before in [
+        (b"data: a\n\n", ["message"]),
+        (b"data: a\n\nevent: b\n", ["message"]),
+        (b"data: a\n\nevent: b\ndata: c\n", ["message", "incomplete"]),
+        (b"data: " + b"a line too long to hold. " * 4000, ["incomplete"]),
+    ]:
+        gate = threading.Event()
+        upstream.reply = Reply([sent, gate, key + b"\n\n"], EVENTS)
+        with client(broker, api) as session:
+            answer = session.read(session.send(), until=lambda answer: answer.body)
+            gate.set()
+            *earlier, (kind, data) = events_in(session.read(answer).body)
+        assert ([kind for kind, _ in earlier], kind) == (before, "error")
+        assert json.loads(data)["error"] == "TOOL_VENDOR_RESPONSE_SECRET_BLOCKED"
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r", b"\r\n"])
+def test_an_event_stream_can_be_broken_off_at_any_byte(newline):
+    stream = b"data: a\n\n: comment\nevent: b\ndata\ndata: c\nid: 1\n\n\n".replace(b"\n", newline)
+    for end in range(len(stream) + 1):
+        sent = b"\xef\xbb\xbf" + stream[:end]
+        for size in (1, 2, len(sent)):
+            position = EventPosition()
+            for piece in batched(sent, size):
+                position.advance(bytes(piece))
+            events = events_in(sent + position.break_off() + b"event: error\ndata: x\n\n")
+            assert [event for event in events if event[0] != "incomplete"] == [
+                *events_in(sent),
+                ("error", "x"),
+            ]
 
 
 @versions
