@@ -12,11 +12,11 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from broker.policy.model import PLACEHOLDER_PREFIX
 from broker.scan import engine
+from broker.scan.escapes import LONGEST_OPEN, OPEN_EITHER
 from broker.scan.findings import Edit
 
 PREFIX = PLACEHOLDER_PREFIX.encode()
 _LONGEST_NAME = 101  # one more than a credential's name, so that a longer one is still unknown
-_OPEN_ESCAPE = re.compile(rb"(?:%[0-9A-Fa-f]?|\\|\\u[0-9A-Fa-f]{0,3})\Z")
 _BEFORE_BEARER = re.compile(rb"(?i:bearer|token) +")
 _BEFORE_KEY_ID = re.compile(rb"AWS4-HMAC-SHA256 +Credential=")
 _AUTHORIZATION = len(b"authorization")  # Basic hides a placeholder in base64
@@ -65,7 +65,7 @@ def escape_for_text(message: bytes) -> Escape:
 def _placements(match: re.Match[bytes], placements: tuple[str, ...]) -> tuple[str, ...]:
     # After half an escape, a server would decode the secret's first bytes, and an echo of the rest
     # would not be recognised.
-    split = _OPEN_ESCAPE.search(match.string, max(0, match.start() - 5), match.start())
+    split = OPEN_EITHER.search(match.string, max(0, match.start() - LONGEST_OPEN), match.start())
     return ("the middle of an escape sequence",) if split else placements
 
 
@@ -196,7 +196,7 @@ class BodySearch:
             yield Spot(
                 offset + match.start(), self._searched, finder.name_of(match), _placements(match, ("body",))
             )
-        self._tail = window[-5 - finder.longest :]
+        self._tail = window[-LONGEST_OPEN - finder.longest :]
         self._offset = offset + len(window) - len(self._tail)
 
     def finish(self) -> list[Spot]:
