@@ -63,13 +63,16 @@ def _expression(secret: bytes, number: int) -> re.Pattern[bytes]:
 def _trigger(spelling: Spelling, quickly: bool) -> tuple[str, int]:
     """Plain text compiles far faster than alternatives do, so `quickly` prefers a long stretch of it.
 
-    It takes the last such stretch, since one issuer's tokens all begin alike.
+    It takes the last such stretch, since one issuer's tokens all begin alike. What wraps gets the
+    shortest trigger, which a break near its start then leaves whole.
     """
     pieces = spelling.pieces[-_TAIL:]
     if quickly:
         runs = (list(run) for plain, run in groupby(spelling.pieces, lambda piece: piece[0] != "(") if plain)
         stretches = [run for run in runs if len(run) >= _SHORTEST_STRETCH]
         pieces = stretches[-1][-_TAIL // 2 :] if stretches else pieces
+    if spelling.wraps:
+        pieces = pieces[-_SHORTEST_STRETCH:]
     return "".join(pieces), engine.ONCE | engine.ANY_CASE * spelling.ignore_case
 
 

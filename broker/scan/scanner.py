@@ -3,29 +3,19 @@
 Hyperscan finds candidates for all detectors in one pass, and Python looks only at those.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from urllib.parse import unquote_to_bytes
 
-from broker.scan import engine
+from broker.scan import layout
 from broker.scan.bound import LONGEST_TRIGGER, MAX_CANDIDATES, BoundSecrets, Named, Owner, Shape, Spelled
 from broker.scan.detectors import GROUPS
 from broker.scan.findings import Finding, ScanError, marker
 from broker.scan.patterns import Pattern
 from broker.scan.spellings import MIN_SECRET
 
-WRAPPED_LINE = r"[A-Za-z0-9+/_-]{32}"  # how a line of wrapped base64 or hex ends
-
-type Candidates = Sequence[
-    tuple[Owner | None, int]
-]  # with where each trigger ends; None is for wrapped lines
-
-
-@cache
-def _wrapped_lines() -> engine.Triggers:
-    # By itself: beside other expressions, Hyperscan makes it several times slower.
-    return engine.Triggers([(rf"{WRAPPED_LINE}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)], 1)
+type Undo = Callable[[bytes], bytes]  # takes out a layout that the data seems to have
+type Candidates = Sequence[tuple[Owner | Undo, int]]  # with where each trigger ends
 
 
 class Scanner:
@@ -42,29 +32,39 @@ class Scanner:
         """`data[:quiet]` is known to have none, so it is not searched again."""
         start = quiet - LONGEST_TRIGGER if quiet > LONGEST_TRIGGER else 0
         rest = memoryview(data)[start:] if start else data
-        if (hits := self._secrets.hits(rest)) and start:
+        hits: Candidates = self._secrets.hits(rest)
+        if hits and start:
             hits = [(owner, start + end) for owner, end in hits]
         if not self._secrets.any:
             return hits
         # The parts of a head have an empty line between them, which no wrapped text has.
         breaks = data.replace(b"\n\n", b"") if len(data) < LONGEST_TRIGGER else data
         has_breaks = breaks.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0
-        return [*hits, (None, 0)] if has_breaks and _wrapped_lines().hits(rest) else hits
+        if has_breaks and layout.wrapped_lines().hits(rest):
+            hits = [*hits, (layout.unwrapped, 0)]
+        return [*hits, (layout.unseparated, 0)] if layout.separated_hex().hits(rest) else hits
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:
         """Bound secrets, which are always searched for, and then what `detectors` match."""
         return self.confirm(data, self.candidates(data), detectors)
 
     def _bound(self, data: bytes, candidates: Candidates) -> list[Finding]:
-        """A secret that is wrapped over lines is reported as all of `data`."""
-        findings = []
+        """A secret that is wrapped or has separators is reported as all of `data`."""
+        findings: list[Finding] = []
+        layouts: set[Undo] = set()
         for owner, _ in candidates:
             if isinstance(owner, Spelled):
-                findings += owner.find(data)
-            elif owner is None:
-                joined = data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n ")
-                inside = self._bound(joined, self._secrets.hits(joined))
-                findings += [found._replace(start=0, end=len(data)) for found in inside]
+                if found := owner.find(data):
+                    findings += found
+                else:  # its end is here, so its start may be on the line before
+                    layouts.add(layout.unwrapped)
+            elif callable(owner):
+                layouts.add(owner)
+        for undo in layouts:
+            plain = undo(data)
+            for owner, _ in self._secrets.hits(plain):
+                if isinstance(owner, Spelled):
+                    findings += [each._replace(start=0, end=len(data)) for each in owner.find(plain)]
         return findings
 
     def confirm(self, data: bytes, candidates: Candidates, detectors: frozenset[str]) -> list[Finding]:

@@ -18,6 +18,7 @@ _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 class Spelling(NamedTuple):
     pieces: list[str]  # to be joined; any tail of the list is an expression too
     ignore_case: bool
+    wraps: bool = False  # a line may end anywhere in it
 
 
 def _literal(data: bytes) -> str:
@@ -69,4 +70,4 @@ def spellings(secret: bytes) -> Iterator[Spelling]:
         # Keep the characters that depend on the secret alone, whatever is encoded around it.
         encoded = base64.b64encode(bytes(shift) + secret).decode()
         core = encoded[(shift * 8 + 5) // 6 : (shift + len(secret)) * 8 // 6]
-        yield Spelling([_piece(char, "-" if char == "+" else "_") for char in core], False)
+        yield Spelling([_piece(char, "-" if char == "+" else "_") for char in core], False, True)

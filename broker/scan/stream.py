@@ -5,20 +5,17 @@ Invariants:
 - What is held never depends on a secret. Holding "a tail that could begin the secret" would let a
   sandbox have its guesses echoed and count the bytes that do not come back.
 
-So the unfinished last line is held, with any lines of wrapped base64 before it, up to a fixed length.
+So the unfinished last line is held, with any lines of wrapped base64 or hex before it, up to a fixed length.
 """
 
-import re
-
 from broker.scan.findings import Finding
-from broker.scan.scanner import WRAPPED_LINE, Scanner
+from broker.scan.layout import may_go_on
+from broker.scan.scanner import Scanner
 
 HOLD = 32 * 1024  # more than any spelling of the longest secret, and any detector's span
 _STEP = 16 * 1024  # an endless line is cleared in steps, so that small writes do not each cost a rescan
 CONTEXT = 1024  # cleared bytes that are scanned again, for matches that began on earlier lines
 _WINDOW = 256 * 1024
-
-_CONTINUES = re.compile(WRAPPED_LINE.encode())
 
 
 class StreamScanner:
@@ -83,6 +80,6 @@ def _clear_to(window: bytes, start: int, fresh: int) -> int:
         if last < 0:
             break
         high = last - 1 if last and window[last - 1 : last + 1] == b"\r\n" else last
-        if high < 32 or not _CONTINUES.match(window, high - 32, high):
+        if not may_go_on(window, high):
             return last + 1
     return floor if floor - start >= _STEP else start

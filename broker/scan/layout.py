@@ -1,0 +1,55 @@
+"""Text that is laid out in lines or columns: wrapped base64, and hex with separators.
+
+Nothing here knows a secret. The scanner takes the layout out and looks for the usual spellings, so
+a layout costs nothing to compile for each secret.
+"""
+
+import re
+from functools import cache
+
+from broker.scan import engine
+
+_BASE64 = "[A-Za-z0-9+/_-]"
+_HEX = "[0-9A-Fa-f]"
+_NARROWEST = 32  # columns of a wrapped line
+_LOOKED_AT = 64  # bytes at the end of a line
+
+_TEXT_COLUMN = re.compile(rb"  \|.{1,96}\|\r?$", re.MULTILINE)
+_OFFSET = re.compile(rf"\n[ \t]*{_HEX}{{4,16}}:?[ \t]".encode())
+
+# These read a line backwards, so that each is tried in one place only.
+_ENDS_IN_BASE64 = rf"{_BASE64}{{{_NARROWEST}}}"
+_ENDS_IN_PAIRS = rf"(?:\|.{{1,16}}\|)?[ :-]{{0,2}}{_HEX}{{2}}(?:[ :-]{{1,2}}{_HEX}{{2}}){{7}}"
+# Fewer characters count only if their case changes as a word's does not, so that logs still flow.
+_ENDS_IN_MIXED_CASE = (
+    rf"(?={_BASE64}{{4}})(?=[^\r\n]{{{_NARROWEST}}})"
+    rf"{_BASE64}*?(?:[A-Z][0-9]*+[a-z]|[a-z](?:[0-9]++|[A-Z][0-9]*+)[A-Z])"
+)
+_GOES_ON = re.compile(f"{_ENDS_IN_BASE64}|{_ENDS_IN_PAIRS}|{_ENDS_IN_MIXED_CASE}".encode())
+
+
+def may_go_on(data: bytes, end: int) -> bool:
+    """Whether the line that ends at `end` looks like encoded text that the next line continues."""
+    return _GOES_ON.match(data[max(0, end - _LOOKED_AT) : end][::-1]) is not None
+
+
+# Each gate is by itself: beside other expressions, Hyperscan makes it several times slower.
+@cache
+def wrapped_lines() -> engine.Triggers:
+    return engine.Triggers([(rf"{_ENDS_IN_BASE64}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)], 1)
+
+
+@cache
+def separated_hex() -> engine.Triggers:
+    """Secrets are text, so it asks for printable bytes. Hyperscan then skips from digit to digit."""
+    return engine.Triggers([(tuple(f"(?:{mark}[2-7]{_HEX}){{4}}" for mark in " :-"), engine.ONCE)], 1)
+
+
+def unwrapped(data: bytes) -> bytes:
+    return data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n ")
+
+
+def unseparated(data: bytes) -> bytes:
+    """Without separators, and without a dump's offsets and column of text."""
+    lines = data.replace(b"\\r\\n", b"\n").replace(b"\\n", b"\n")
+    return _OFFSET.sub(b"", _TEXT_COLUMN.sub(b"", lines)).translate(None, b"\r\n\t :-")
