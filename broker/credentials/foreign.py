@@ -26,8 +26,10 @@ _IN_BODIES = _PARAMETERS - {b"key", b"sig", b"auth", b"secret"}  # these name or
 _EMAIL = re.compile(rb"[\w.+-]+@[\w-]+(?:\.[\w-]+)+(?:/token)?")
 _IN_SUBPROTOCOL = re.compile(rb"(?i)key|token|bearer|authorization")
 _FORM_FIELD = re.compile(rb"&([\w%%.-]{1,200})=([^&\s]{0,%d})" % (3 * LONGEST))
+# It only looks ahead, so that a "name=" in one part's content cannot use up the next part's header.
 _PART = re.compile(
-    rb'[Nn][Aa][Mm][Ee]="?([\w.-]{1,64})"?(?:[^\r\n]{0,200}\r?\n){1,4}?\r?\n([^\r\n]{0,%d})' % LONGEST
+    rb"[Nn][Aa][Mm][Ee]=(?<![Ff][Ii][Ll][Ee].{5})"
+    rb'(?="?([\w.-]{1,64}+)"?(?:[^\r\n]{0,200}+\r?\n){1,4}?\r?\n([^\r\n]{0,%d}))' % LONGEST
 )
 
 

@@ -62,6 +62,7 @@ class Node:
     line: int
     column: int
     size: int = 1  # nodes at and below this one, with aliases expanded
+    height: int = 0  # levels below this one, likewise
 
     @property
     def place(self) -> Place:
@@ -166,6 +167,8 @@ class _Composer:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise node.invalid(f"no anchor &{event.anchor} comes before this; if it is text, quote it")
+            if depth + self._anchors[event.anchor].height > MAX_DEPTH:
+                raise node.invalid(f"this alias nests values more than {MAX_DEPTH} deep; write them out flat")
             return self._anchors[event.anchor]
         if tag := getattr(event, "tag", None):
             raise node.invalid(f"YAML tags such as {tag} are not supported; if it is text, quote it")
@@ -179,6 +182,7 @@ class _Composer:
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
                 children.append(self._node(child, depth + 1))
                 node.size += children[-1].size
+                node.height = max(node.height, children[-1].height + 1)
                 if node.size > MAX_NODES:
                     raise node.invalid(f"this expands to more than {MAX_NODES:,} values; split the file")
             node.value = children if isinstance(event, yaml.SequenceStartEvent) else self._mapping(children)

@@ -1,0 +1,39 @@
+"""What fuzzing has found, and a check that the targets still run. None of it needs atheris."""
+
+import pytest
+
+from broker.credentials.foreign import Foreign
+from broker.credentials.placeholders import Finder
+from broker.policy.load import PolicyError
+from tests.fuzz.__main__ import NAMES
+from tests.fuzz.documents import policy_from
+from tests.fuzz.targets import TARGETS
+from tests.support.tokens import TOKEN
+
+
+def test_every_target_passes_on_its_seeds():
+    assert list(TARGETS) == NAMES.split()
+    for name, target in TARGETS.items():
+        seeds = list(target.seeds())
+        assert seeds, name
+        for seed in seeds:
+            target.check(seed)
+
+
+def test_aliases_cannot_nest_past_the_limit():
+    chain = "".join(f"  a{n + 1}: &a{n + 1} {'[' * 25}*a{n}{']' * 25}\n" for n in range(60))
+    with pytest.raises(PolicyError, match="this alias nests values more than 32 deep"):
+        policy_from(f"version: 1\ndlp:\n  a0: &a0 x\n{chain}".encode())
+
+
+@pytest.mark.parametrize(
+    ("earlier", "parameters", "found"),
+    [
+        ("name=s", 'name="token"', b"token"),
+        ("text", 'filename="a"; name="token"', b"token"),
+        ("text", 'name="file"; filename="token"', None),
+    ],
+)
+def test_only_a_parts_own_name_counts(earlier, parameters, found):
+    body = f"{earlier}\r\n--b\r\nContent-Disposition: form-data; {parameters}\r\n\r\n{TOKEN}".encode()
+    assert Foreign([], Finder({})).in_form(body, len(body), multipart=True) == found
