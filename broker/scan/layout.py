@@ -14,7 +14,8 @@ _HEX = "[0-9A-Fa-f]"
 _NARROWEST = 32  # columns of a wrapped line
 _LOOKED_AT = 64  # bytes at the end of a line
 
-_TEXT_COLUMN = re.compile(rb"  \|.{1,96}\|\r?$", re.MULTILINE)
+# Sixteen characters, perhaps with JSON's escapes. A longer one may be a table's cell, with the hex in it.
+_TEXT_COLUMN = re.compile(rb"  \|(?:.{1,16}|(?:\\u00..|\\[^u\n]|[^\\\n]){1,16})\|\r?$", re.MULTILINE)
 _OFFSET = re.compile(rf"\n[ \t]*{_HEX}{{4,16}}:?[ \t]".encode())
 
 # These read a line backwards, so that each is tried in one place only.

@@ -88,7 +88,8 @@ _SPELLINGS = (
     base64.encodebytes(b"?" * 40 + _KEY),
     KEY.encode("utf-16-le"),
     _KEY.hex(":").encode(),
-    b"%b\n%b" % (_KEY[:16].hex(" ").encode(), _KEY[16:].hex(" ").encode()),
+    # Without the space, digits before its first byte could make that a dump's offset.
+    b" %b\n%b" % (_KEY[:16].hex(" ").encode(), _KEY[16:].hex(" ").encode()),
 )
 
 

@@ -32,6 +32,7 @@ SEPARATED = {
     "spaces": lambda data: data.hex(" "),
     "colons": lambda data: data.hex(":"),
     "dashes": lambda data: data.hex("-").upper(),
+    "a table": lambda data: f"| key  |{data.hex(':')}|\n",
     "hexdump": lambda data: dump(data, canonical),
     "hexdump with text": lambda data: dump(data, with_text),
     "hexdump in JSON": lambda data: json.dumps(dump(data, with_text)),
