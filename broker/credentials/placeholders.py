@@ -163,7 +163,7 @@ class Finder:
         ):
             start = signed[0] + lookup(self.name_of(match), ("sigv4", "header:authorization"))
             value = value[match.end() :]
-        elif not self.may_be_in(value) and self.may_be_in(pair := basic_credentials(value) or b""):
+        elif not self.may_be_in(value) and self.expression.search(pair := basic_credentials(value) or b""):
             return value[:6] + base64.b64encode(self.fill(pair, ("basic",), lookup))
         return start + self.fill(value, ("header:" + lower.decode(),), lookup)
 

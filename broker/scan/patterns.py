@@ -12,8 +12,8 @@ MAX_SOURCE = 2000
 _LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its match
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 
-# Syntax that Hyperscan accepts but reads differently from `regex`.
-_READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]")
+# Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression.
+_READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\x00")
 
 
 class Pattern:
@@ -58,6 +58,8 @@ class Pattern:
                         yield Finding(self.name, *match.span(group), mark)
         except TimeoutError:
             raise ScanError(f"the pattern {self.name!r} ran out of time") from None
+        except MemoryError:
+            raise ScanError(f"the pattern {self.name!r} ran out of memory") from None
 
     def _stretches(self, data: bytes) -> list[list[int]]:
         hits = self._gate.hits(data) if self._gate else None
@@ -86,7 +88,11 @@ def author_pattern(name: str, source: str) -> Pattern:
         raise ValueError(
             f"this is not a regular expression: {error}; escape any literal mark with \\"
         ) from None
-    if pattern.expression.match(b""):
+    try:
+        matches_empty = pattern.expression.match(b"", timeout=TIMEOUT)
+    except (TimeoutError, MemoryError):
+        raise ValueError("this pattern never finishes; have it match something before it recurses") from None
+    if matches_empty:
         raise ValueError("this pattern matches empty text, so it would match everything; use + in place of *")
     return pattern
 

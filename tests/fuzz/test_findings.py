@@ -1,10 +1,13 @@
 """What fuzzing has found, and a check that the targets still run. None of it needs atheris."""
 
+import base64
+
 import pytest
 
 from broker.credentials.foreign import Foreign
 from broker.credentials.placeholders import Finder
 from broker.policy.load import PolicyError
+from broker.scan.patterns import author_pattern
 from tests.fuzz.__main__ import NAMES
 from tests.fuzz.documents import policy_from
 from tests.fuzz.targets import TARGETS
@@ -37,3 +40,17 @@ def test_aliases_cannot_nest_past_the_limit():
 def test_only_a_parts_own_name_counts(earlier, parameters, found):
     body = f"{earlier}\r\n--b\r\nContent-Disposition: form-data; {parameters}\r\n\r\n{TOKEN}".encode()
     assert Foreign([], Finder({})).in_form(body, len(body), multipart=True) == found
+
+
+def test_basic_credentials_with_no_whole_placeholder_stay_as_sent():
+    fields = [(b"Authorization", b"Basic  " + base64.b64encode(b"me:scrydon_secret_").rstrip(b"="))]
+    assert Finder({}).fill_headers(fields, lambda *_: b"filled") == fields
+
+
+def test_a_nul_in_a_pattern_loses_no_match():
+    assert [found.start for found in author_pattern("own", "a\0b|code").find(b"a code")] == [2]
+
+
+def test_a_pattern_that_recurses_for_ever_is_refused():
+    with pytest.raises(PolicyError, match="never finishes"):
+        policy_from(b"version: 1\ndlp: {patterns: {own: '(?0)a|(?0)|'}}")
