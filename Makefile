@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 BIN := .venv/bin
 LOCK := --quiet --python-platform linux --python-version 3.12 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo install test lint format benchmark wheel lock docs
+.PHONY: demo install test test-long soak bad-input controls canary fuzz lint format benchmark wheel lock docs
 
 demo: install
 	@$(BIN)/egress-broker demo
@@ -13,6 +13,18 @@ install: .venv/installed
 
 test: install
 	$(BIN)/pytest -q -n auto
+
+test-long: soak bad-input controls canary
+
+soak bad-input controls: install
+	$(BIN)/pytest -qs tests/long/test_$(subst -,_,$@).py
+
+canary: install
+	$(BIN)/pytest -q -n auto -p tests.canary
+
+fuzz: install
+	$(UV) pip install --quiet --python .venv atheris==3.1.0
+	$(BIN)/python -m tests.fuzz $(FUZZ)
 
 lint: install
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ from broker.proxy.own_ports import OwnPorts
 from broker.proxy.server import Server
 
 _COLLECT_AFTER = (2000, 10, 10)  # new objects; the command line sets it higher while it starts
+_SHRINK_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,19 @@ def prepare_process() -> None:
     gc.set_threshold(*_COLLECT_AFTER)
 
 
+def return_free_memory() -> None:
+    """glibc keeps what large bodies have used, for the next ones. Other C libraries need no asking."""
+    import ctypes
+
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)
+
+
+def _keep_small(loop: asyncio.AbstractEventLoop) -> None:
+    return_free_memory()
+    loop.call_later(_SHRINK_SECONDS, _keep_small, loop)
+
+
 def _authority(settings: Settings) -> Authority:
     if settings.ca_cert and settings.ca_key:
         authority = ca_files.load_authority(settings.ca_cert, settings.ca_key)
@@ -105,6 +119,7 @@ async def _serve(settings: Settings, chain: Chain, authority: Authority, own_por
         gateway.loop.add_signal_handler(number, signals.put_nowait, None)
     gateway.loop.add_signal_handler(signal.SIGHUP, chain.refresh)
     chain.start()
+    gateway.loop.call_later(_SHRINK_SECONDS, _keep_small, gateway.loop)
 
     bound = []
     for address in settings.listen:

@@ -59,12 +59,12 @@ class Attempt:
             outcome = await execution.run(asked.check, grant, Gate(reads_only=True))
             self.log = outcome.stderr
             results.of_check(outcome)
-            _spend(grant, outcome.requests)
+            _spend(grant, outcome.charged)
         await self._claim.dispatch()
         gate = None if asked.rules is None else Gate(asked.rules, self._claim.approved)
         outcome = await execution.run(asked.command, grant, gate)
         self.log += outcome.stderr
-        _spend(grant, outcome.requests)
+        _spend(grant, outcome.charged)
         return results.of_cli(outcome) if gate else results.of_tool(outcome)
 
     async def _check_clearance(self, extension: Extension, asked: Invocation) -> int:
@@ -72,7 +72,7 @@ class Attempt:
         scale, run = self._catalog.clearance, self._call.run
         level = await self._turns.raise_to(run.turn, 0)
         scale.check(level, asked.hosts)
-        highest = max(map(scale.rating, asked.hosts), default=0)
+        highest = max((max(scale.within(host)) for host in asked.hosts), default=0)
         reads = highest if extension.reads is None else scale.levels.index(extension.reads)
         if max(level, reads):
             self.notes["classification"] = name = scale.levels[max(level, reads)]

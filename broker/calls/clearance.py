@@ -15,16 +15,16 @@ class Scale(Struct, frozen=True):
     levels: tuple[str, ...] = ("public",)
     ratings: tuple[tuple[HostPattern, str], ...] = ()
 
-    def rating(self, host: HostPattern) -> int:
-        """By the most exact pattern that holds all of it, and no higher than any rated part of it."""
+    def within(self, host: HostPattern) -> list[int]:
+        """The level of the most exact pattern that holds all of it, and that of each rated part of it."""
         holding = [pair for pair in self.ratings if pair[0].includes(host)]
         whole = max(holding, key=lambda pair: (pair[0].host[0] != "*", len(str(pair[0]))), default=None)
         parts = [level for each, level in self.ratings if host.host[0] == "*" and host.covers(each.host)]
-        return min(map(self.levels.index, [whole[1] if whole else self.levels[0], *parts]))
+        return list(map(self.levels.index, [whole[1] if whole else self.levels[0], *parts]))
 
     def check(self, level: int, hosts: Sequence[HostPattern]) -> None:
         for host in hosts:
-            if (rating := self.rating(host)) < level:
+            if (rating := min(self.within(host))) < level:
                 reason = (
                     f"the turn has read {self.levels[level]} data, and {host} is rated {self.levels[rating]}"
                 )

@@ -77,20 +77,32 @@ class Dispatcher:
             await asyncio.wait(tasks)
         return answer
 
-    async def batch(self, batch: Batch) -> Summary:
+    async def batch(
+        self,
+        batch: Batch,
+        is_wanted: Callable[[], bool],
+        make: Callable[[Call], Awaitable[Answer]] | None = None,
+    ) -> Summary:
         """Calls of one turn go in their order, since each may change what the next is cleared for."""
         answers, lanes, room = {}, defaultdict(list), asyncio.Semaphore(_BATCH_AT_ONCE)
         for node, call in batch.calls.items():
             lanes[call.run.turn or (node,)].append(node)
 
         async def work(nodes: list[str]) -> None:
+            held = False
             for node in nodes:
                 async with room:
-                    answers[node] = await self.call(batch.calls[node])
+                    if held or not is_wanted():
+                        reason = "an earlier call of its turn is held" if held else "the caller went away"
+                        answers[node] = Answer.refusal(Denial(Code.CANCELLED, reason))
+                    else:
+                        answers[node] = await (make or self.call)(batch.calls[node])
+                        held = bool(answers[node].pending)
 
         await asyncio.gather(*map(work, lanes.values()))
-        errors = [f"{node}: {answers[node].error}" for node in batch.calls if answers[node].error]
-        return Summary(len(errors), errors, {node: answers[node] for node in batch.calls})
+        results = {node: answers[node] for node in batch.calls}
+        errors = [f"{node}: {answer.error}" for node, answer in results.items() if answer.error]
+        return Summary(len(errors), errors, results, [node for node in results if results[node].pending])
 
     async def classify(self, turn: str, classification: Classification) -> Classification:
         scale = self.catalog.clearance

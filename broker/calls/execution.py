@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ from broker.sandbox.supervision import Supervision
 
 MAX_RESULT, MAX_LOG = MIB, MIB
 _GRACE_SECONDS = 1
+_CANNOT_RUN = (126, 127)
 _OF_THE_GATE = (Code.FORBIDDEN.text, Code.CLI_CONFIRMATION_AFTER_WRITE.text)
 
 
@@ -45,9 +47,11 @@ class Outcome:
     pending: Pending | None = None
     repeatable: bool = True
     requests: int = 0
+    charged: int = 0  # those of them that the gate did not stop
 
     def note(self, record: Record) -> None:
         self.requests += 1
+        self.charged += record.code not in _OF_THE_GATE
         self.repeatable &= not record.may_have_had_effect
         if record.code != Code.EGRESS_CANCELLED.text:  # which is the tool's own doing
             self.last_denial = Denial(record.code, record.plane_reason) if record.code else None
@@ -79,7 +83,8 @@ class Execution:
             try:
                 state = await self.supervisor.install_directly(sandbox.id, grant, gate, outcome.note)
                 plan = await asyncio.to_thread(self._plan, folder, command, sandbox, state.env, private)
-                await self._launch(plan, folder, sandbox.id, outcome)
+                seconds = min(self.extension.timeout, grant.budgets.deadline_seconds or math.inf)
+                await self._launch(plan, folder, sandbox.id, seconds, outcome)
                 if gate and outcome.started and (held := await self.supervisor.report(sandbox.id)):
                     outcome.pending = msgspec.convert(held, Pending)
             finally:
@@ -123,7 +128,9 @@ class Execution:
         assert self.catalog.launcher
         return tiers.microvm_plan(folder, command, {**variables, **env}, sandbox, self.catalog.launcher)
 
-    async def _launch(self, plan: dict[str, Any], folder: Path, sandbox_id: str, outcome: Outcome) -> None:
+    async def _launch(
+        self, plan: dict[str, Any], folder: Path, sandbox_id: str, seconds: float, outcome: Outcome
+    ) -> None:
         if denial := self.cancelled():
             raise denial
         with tempfile.TemporaryFile() as stdin:
@@ -140,7 +147,7 @@ class Execution:
             await self.supervisor.adopt(sandbox_id, sockets)
             supervision = Supervision(launcher, _GRACE_SECONDS, MAX_RESULT + MAX_LOG)
             supervision.stop_when(lambda: self.cancelled() or outcome.stopped)
-            await supervision.until_gone(self.extension.timeout)
+            await supervision.until_gone(seconds)
         finally:
             await asyncio.to_thread(launcher.close)
         outcome.status, outcome.failure = supervision.status, supervision.failure
@@ -148,5 +155,6 @@ class Execution:
         # A tool can choose its exit status, so that cannot say whether the launcher started it.
         if self.tier == "microvm" and not (outcome.requests or (folder / tiers.STARTED).exists()):
             outcome.started = False
-            never = Denial(Code.ISOLATION_UNAVAILABLE, f"the launcher made no `{tiers.STARTED}` file")
+            reason = f"the launcher made no `{tiers.STARTED}` file, and exited with status {outcome.status}"
+            never = Denial(Code.ISOLATION_UNAVAILABLE, reason, lasting=outcome.status in _CANNOT_RUN)
             outcome.failure = outcome.failure or never

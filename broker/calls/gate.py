@@ -14,7 +14,10 @@ from broker.policy.model import HostPattern
 
 EFFECTS = ("read", "write", "destructive")
 _SHOWN = 2048
-_OVERRIDE = re.compile(rb"(?i)[?&](?:_|%5f)method=")  # Rails and Laravel take it for the method
+# Rails and Laravel take `_method` for the method, from a query, a form or JSON. PHP reads "." as "_".
+_NAME = "".join(rf"(?:[{chars}]|(?:%|\\u00)(?:{chars.encode().hex('|')}))" for chars in ("_.", *"method"))
+_OVERRIDE = re.compile(rf"""(?i)[?&;] *{_NAME}=|"{_NAME}"\s*:|name=["']?{_NAME}\b""".encode())
+_OVERLAP = 256
 # Other headers vary from one run to the next. These can say what a request does, or to what.
 _TELLING = (b"content-type", b"depth", b"destination", b"if-match", b"soapaction", b"x-amz-target")
 
@@ -61,11 +64,7 @@ class Gate:
             review.flow.request.data,
             [rule.effect for rule in self._rules if rule.matches(review)],
         )
-        form = b"form-urlencoded" in review.request_values.get(b"content-type", b"").lower()
-        start = next(review.body.pieces(), b"") if form else b""
-        if "destructive" in effects or (
-            data.method == b"POST" and _OVERRIDE.search(data.path + b"&" + start)
-        ):
+        if "destructive" in effects or (data.method == b"POST" and _overrides_method(review)):
             return "destructive"
         if effects:
             return effects[0]
@@ -80,6 +79,7 @@ class Gate:
         effect = review.notes["effect"] = self._effect(review)
         if effect == "read":
             return
+        review.has_effect = True
         if self._reads_only:
             raise Denial(Code.FORBIDDEN, "a tool's check may only read")
         self._writes = [each for each in self._writes if each.sent or each.flow.live][:100]
@@ -105,6 +105,13 @@ class Gate:
         return Denial(Code.FORBIDDEN, "the request is held for a person's approval")
 
 
+def _overrides_method(review: Review) -> bool:
+    text = review.flow.request.data.path + b"&"
+    if _OVERRIDE.search(text):
+        return True
+    return any(_OVERRIDE.search(text := text[-_OVERLAP:] + piece) for piece in review.body.pieces())
+
+
 def _describe(review: Review) -> dict[str, Any]:
     data, start = review.flow.request.data, b""
     url = review.allowed()[0].origin.encode() + data.path
@@ -120,4 +127,9 @@ def _describe(review: Review) -> dict[str, Any]:
         "url": url.decode(errors="replace"),
         "body": start.decode(errors="replace"),
         "bodyBytes": review.body.size,
+        "headers": {
+            name.decode(): value[:_SHOWN].decode(errors="replace")
+            for name in _TELLING
+            if (value := review.request_values.get(name))
+        },
     }

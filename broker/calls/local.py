@@ -26,7 +26,7 @@ def call_once(
 
     async def work(supervisor: Supervisor) -> Answer | Summary:
         async with dispatching(tools, ledger, settings, supervisor) as dispatcher:
-            interrupted = asyncio.Event()
+            interrupted, terminal = asyncio.Event(), asyncio.Lock()
 
             def interrupt() -> None:
                 interrupted.set()
@@ -34,9 +34,16 @@ def call_once(
 
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, interrupt)
+
+            async def make(call: Call) -> Answer:
+                if not (answer := await dispatcher.call(call)).pending:
+                    return answer
+                async with terminal:
+                    return await _with_approval(dispatcher, answer, ask, interrupted)
+
             if isinstance(request, Batch):
-                return await dispatcher.batch(request)
-            return await _with_approval(dispatcher, await dispatcher.call(request), ask, interrupted)
+                return await dispatcher.batch(request, lambda: not interrupted.is_set(), make)
+            return await make(request)
 
     return supervise(settings, work)
 

@@ -88,6 +88,7 @@ class Pending(Struct, rename="camel"):
     url: str
     body: Annotated[str, Meta(description="Its start.")]
     body_bytes: int
+    headers: Annotated[dict[str, str], Meta(description="Those that can say what it does, or to what.")]
 
 
 class Details(Struct, rename="camel", omit_defaults=True):
@@ -127,6 +128,7 @@ class Summary(Struct, rename="camel"):
     failed_nodes: int
     errors: Annotated[list[str], Meta(description="Each is `NODE: CODE`.")]
     results: dict[str, Answer]
+    pending: Annotated[list[str], Meta(description="The nodes that wait for a person.")]
 
 
 def is_too_deep(value: Any) -> bool:

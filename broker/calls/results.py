@@ -93,6 +93,7 @@ def of_check(outcome: Outcome) -> None:
     except Failed as failed:
         if failed.answer.metadata.status not in _OUT_OF_REACH:
             failed.denial.reason = f"its check failed: {failed.denial.reason}"
+            failed.answer.metadata.dispatched = False
             raise
         output = None
     if not (isinstance(output, dict) and output.get("allowed") is True):

@@ -46,6 +46,7 @@ ROUTES = (
         messages.Batch,
         messages.Summary,
         abandoned=True,
+        asks_if_wanted=True,
     ),
     _answering("GET", _ONE, "read_call", "Wait for a call's answer, or read it again.", None),
     _answering("POST", f"{_ONE}/decision", "decide", "Approve or decline a held request.", messages.Decision),

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -46,11 +47,19 @@ class FileTable:
 
     def _open(self) -> sqlite3.Connection:
         os.close(os.open(self.files[0], os.O_RDWR | os.O_CREAT, 0o600))
-        database = sqlite3.connect(self.files[0], _BUSY_SECONDS, isolation_level=None)
-        database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-            "CREATE TABLE IF NOT EXISTS ledger (key TEXT PRIMARY KEY, value BLOB NOT NULL)"
-        )
+        database = sqlite3.connect(self.files[0], timeout=_BUSY_SECONDS, isolation_level=None)
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:  # SQLite does not wait for a lock in order to change the journal's mode
+            try:
+                database.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                    "CREATE TABLE IF NOT EXISTS ledger (key TEXT PRIMARY KEY, value BLOB NOT NULL)"
+                )
+                break
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
         return database
 
     async def _ask(self, statement: str, *values: object) -> list[Any]:

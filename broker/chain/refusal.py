@@ -5,7 +5,7 @@ import re
 import msgspec
 from mitmproxy import http
 
-from broker.chain.messages import SAFE_METHODS, make_response
+from broker.chain.messages import make_response
 from broker.chain.review import Review
 from broker.codes import Code, Denial
 
@@ -23,7 +23,7 @@ def status_at_proxy(code: Code) -> int:
 class Refusal:
     def __init__(self, review: Review, denial: Denial) -> None:
         self.code = denial.code
-        repeatable = not review.sent or review.flow.request.data.method in SAFE_METHODS
+        repeatable = not review.sent or review.is_safe_to_repeat
         self._envelope = msgspec.json.encode(denial.envelope(repeatable))
         self._fields = [
             (b"X-Egress-Error", denial.code.text.encode()),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mitmproxy import http
 
 from broker.chain.inspection import Inspection, Inspector, Post, SlowInspector
-from broker.chain.messages import Fields
+from broker.chain.messages import SAFE_METHODS, Fields
 from broker.chain.snapshot import Snapshot
 from broker.chain.spool import Spool
 from broker.codes import Code
@@ -60,6 +60,7 @@ class Review:
     target: Target | None = None
     terms: Terms | None = None
     rule = ""
+    has_effect = False  # though its method may be a safe one
     hops = 0  # redirects that led here
     delay = 0.0  # seconds to wait, under `rate`
     emulated: Credential | None = None  # the one whose token endpoint this is
@@ -92,6 +93,10 @@ class Review:
         """The destination and its terms, for any stage after `destination`."""
         assert self.target and self.terms
         return self.target, self.terms
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        return self.flow.request.data.method in SAFE_METHODS and not self.has_effect
 
     def would_deny(self, code: Code) -> None:
         """Notes what enforcement would have said. As with denials, the first gives the code."""

@@ -30,16 +30,21 @@ def _request(name: str | None, arguments: tuple[str, ...], options: dict[str, An
 
     from broker.calls.messages import Batch, Call
 
-    if bool(name) == bool(options["batch"]) or (arguments and (options["kind"] != "cli" or options["input"])):
+    given_input, batch = options["input"] is not None, options["batch"] is not None
+    if bool(name) == batch or (arguments and (options["kind"] != "cli" or given_input)):
         raise click.UsageError("give EXTENSION/NAME or --batch; arguments go with --cli, in place of --input")
+    if batch and (given_input or any(options[key] for key in ("kind", "call_id", "allow", "user", "turn"))):
+        raise click.UsageError("each call in a batch has its own id, input and run, so give those there")
+    if name and "/" not in name:
+        raise click.UsageError(f"give EXTENSION/NAME, and not just {name!r}")
     try:
-        if options["batch"]:
+        if batch:
             return msgspec.json.decode(options["batch"], type=Batch)
         given = {"args": list(arguments)} if options["kind"] == "cli" else {}
         call = {
             options["kind"] or "tool": name,
             "id": options["call_id"],
-            "input": msgspec.json.decode(options["input"]) if options["input"] else given,
+            "input": msgspec.json.decode(options["input"]) if given_input else given,
             "run": {"tools": options["allow"] or [name], "user": options["user"], "turn": options["turn"]},
         }
         return msgspec.convert(call, Call)
@@ -51,7 +56,8 @@ def _ask(pending: "Pending") -> bool | None:
     """None if there is no terminal. Standard input will not do, since an agent may be what writes it."""
     terminal: IO[bytes]
     with contextlib.suppress(OSError), open("/dev/tty", "r+b", buffering=0) as terminal:
-        lines = [f"{pending.method} {pending.url}", *pending.body.splitlines()]
+        headers = [f"{name}: {value}" for name, value in pending.headers.items()]
+        lines = [f"{pending.method} {pending.url}", *headers, *pending.body.splitlines()]
         lines += [f"({pending.body_bytes:,} bytes in all)"] * (
             pending.body_bytes > len(pending.body.encode())
         )
@@ -90,6 +96,8 @@ def call(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
         _request(name, arguments, options),
         options["ledger"] or default_state_dir() / "calls.db",
     )
+    if ledger.is_dir():
+        raise click.UsageError(f"--ledger takes a file, and {ledger} is a folder")
     log_to_stderr()
     try:
         audit = options["audit"] or ledger.with_name("calls.jsonl")
@@ -98,7 +106,10 @@ def call(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
         raise CannotAnswer.because(denial) from None
     members = msgspec.to_builtins(answer)
     click.echo(json.dumps(members, indent=2))
-    raise SystemExit(0 if members.get("success") or members.get("failedNodes") == 0 else 1)
+    answers = members.get("results", {"": members}).values()
+    if any(each.get("error") and each["metadata"].get("dispatched") for each in answers):
+        click.echo(f"The reason, and the tool's own log, are in {printable(str(audit))}", err=True)
+    raise SystemExit(0 if all(each["success"] for each in answers) else 1)
 
 
 @click.command()

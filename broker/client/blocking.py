@@ -47,8 +47,11 @@ class Client:
             raise ConfigurationError(Code.REQUEST_INVALID.text, "the client is closed")
         ended, tasks = threading.Event(), list[asyncio.Task[T]]()
 
+        async def work() -> T:  # so that a wrong argument is raised to the caller too
+            return await start()
+
         def begin() -> None:
-            tasks.append(task := self._loop.create_task(start()))
+            tasks.append(task := self._loop.create_task(work()))
             task.add_done_callback(lambda _: ended.set())
 
         if not (self._cancel and self._cancel.is_set()):

@@ -66,3 +66,4 @@ class BatchResult:
     failed_nodes: int
     errors: list[str]
     results: dict[str, ToolResult]
+    pending: list[str]  # the nodes that wait for a person

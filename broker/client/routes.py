@@ -22,8 +22,8 @@ def _given(**members: Any) -> Json:
 
 
 def _checked(own_id: str) -> str:
-    if not own_id.strip() or own_id in (".", ".."):
-        raise ValidationError(Code.REQUEST_INVALID.text, "an id cannot be empty, or only dots")
+    if not isinstance(own_id, str) or not own_id.strip() or own_id in (".", ".."):
+        raise ValidationError(Code.REQUEST_INVALID.text, "an id must be text, and not empty or only dots")
     return own_id
 
 
@@ -121,7 +121,7 @@ class AsyncClient(Transport):
             "/v1/batches", {"calls": nodes}, ids, repeatable=len(ids) == len(nodes)
         )
         results = {node: ToolResult.of(result) for node, result in answer["results"].items()}
-        return BatchResult(answer["failedNodes"], answer["errors"], results)
+        return BatchResult(answer["failedNodes"], answer["errors"], results, answer["pending"])
 
     async def result(self, call_id: str) -> ToolResult:
         """Waits if the call is running."""

@@ -32,6 +32,7 @@ class Route(NamedTuple):
     status: int = 200
     render: Callable[[Any], web.Response] | None = None  # for an answer that may itself be a failure
     abandoned: bool = False  # the action is cancelled if the client goes away
+    asks_if_wanted: bool = False  # its action is also given a way to ask whether the caller is still there
 
 
 _ONE = "/v1/sandboxes/{id}"
@@ -92,11 +93,15 @@ def as_json(value: object, status: int = 200, **headers: str) -> web.Response:
     )
 
 
+def _is_connected(request: web.Request) -> bool:
+    return request.transport is not None and not request.transport.is_closing()
+
+
 async def _while_connected(request: web.Request, work: Awaitable[Any]) -> Any:
     task = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
-            if not request.transport or request.transport.is_closing():
+            if not _is_connected(request):
                 raise ConnectionError
         return task.result()
     finally:
@@ -114,6 +119,8 @@ def _handler(owner: object, route: Route) -> Handler:
                 arguments.append(msgspec.json.decode(await request.read(), type=route.body))
             except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
                 raise Denial(if_malformed, f"the body is not as described: {error}") from None
+        if route.asks_if_wanted:
+            arguments.append(lambda: _is_connected(request))
         work = action(*arguments)
         answer = await (_while_connected(request, work) if route.abandoned else work)
         return route.render(answer) if route.render else as_json(answer, route.status)
@@ -164,6 +171,7 @@ def application(
         return as_json(document)
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY)
-    app.add_routes([web.route(route.method, route.path, _handler(owner, route)) for owner, route in routes])
+    for owner, route in routes:  # by default, aiohttp matches no brace in an id
+        app.router.add_route(route.method, route.path.replace("{id}", "{id:[^/]+}"), _handler(owner, route))
     app.add_routes([web.get("/v1/openapi.json", describe)])
     return app

@@ -57,4 +57,6 @@ class SharedServer:
         except (TimeoutError, exceptions.TimeoutError):
             raise Denial(if_late, f"the store gave no answer in {self._seconds:g}s") from None
         except (exceptions.RedisError, OSError) as error:
-            raise Denial(Code.GRANT_STORE_UNAVAILABLE, f"the store failed: {str(error)[:200]}") from None
+            lasting = isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError)
+            reason = f"the store failed: {str(error)[:200]}"
+            raise Denial(Code.GRANT_STORE_UNAVAILABLE, reason, lasting=lasting) from None

@@ -38,6 +38,7 @@ from broker.proxy.server import Server
 from broker.sandbox.dns import serve_socket
 from broker.sandbox.launcher import linux
 from broker.scan.search import Search
+from broker.service import return_free_memory
 
 _SHRINK_SECONDS = 1
 _RETRY_SECONDS = 0.005
@@ -119,7 +120,7 @@ class Worker:
 
     def _shrink(self) -> None:
         self._shrinking = None
-        linux.return_free_memory()
+        return_free_memory()
 
     def _hello(self) -> dict[str, Any]:
         files = public_files(self._authority)

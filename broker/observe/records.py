@@ -35,6 +35,7 @@ class Record(msgspec.Struct, rename="camel", gc=False):
     code: str | None = None
     plane_reason: str = ""
     sent: bool = False
+    effect: str = "read"  # as a CLI's manifest has it
     would_deny: str | None = None
     redirect_target: str | None = None
 
@@ -44,7 +45,8 @@ class Record(msgspec.Struct, rename="camel", gc=False):
 
     @property
     def may_have_had_effect(self) -> bool:
-        return (self.sent or not self.code) and self.method not in ("GET", "HEAD", "OPTIONS")
+        safe = self.method in ("GET", "HEAD", "OPTIONS") and self.effect == "read"
+        return (self.sent or not self.code) and not safe
 
     @property
     def destination(self) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from mitmproxy import http
 
-from broker.chain.messages import SAFE_METHODS, Fields
+from broker.chain.messages import Fields
 from broker.chain.spool import PIECE
 from broker.codes import Code, Denial
 from broker.proxy.delivery import Delivery
@@ -39,7 +39,6 @@ class Forwarding:
         self._exchange = exchange
         self._review = exchange.review
         self._gateway = exchange.gateway
-        self._safe = exchange.review.flow.request.data.method in SAFE_METHODS
         self._delivery = exchange.delivery = Delivery(exchange)
 
     def begin(self) -> None:
@@ -49,7 +48,7 @@ class Forwarding:
         addresses = None if waits else gateway.resolver.known(route.host, review.policy.network)
         if addresses is not None:
             gateway.chain.resolved(review, addresses)
-            if connection := gateway.pool.take(route, addresses, careful=not self._safe):
+            if connection := gateway.pool.take(route, addresses, careful=not self._review.is_safe_to_repeat):
                 self._send(connection)
                 return
         self._task = gateway.loop.create_task(self._connect())
@@ -173,7 +172,9 @@ class Forwarding:
         lost = self._streamed > len(self._kept)
         if self._heard or lost or self._attempts >= _MAX_ATTEMPTS or self._exchange.done:
             return False
-        return (error.unprocessed or self._safe) and not (error.wants_http2 and self._review.websocket)
+        return (error.unprocessed or self._review.is_safe_to_repeat) and not (
+            error.wants_http2 and self._review.websocket
+        )
 
     def stop(self) -> None:
         if self._task and self._task is not asyncio.current_task():

@@ -9,6 +9,7 @@ from broker.scan import engine
 from broker.scan.findings import Finding, ScanError, fingerprint
 
 MAX_SOURCE = 2000
+MAX_UNROLLED = 20_000
 _LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its match
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 
@@ -78,6 +79,8 @@ def author_pattern(name: str, source: str) -> Pattern:
 
     if len(source) > MAX_SOURCE:
         raise ValueError(f"a pattern may have up to {MAX_SOURCE} characters; split it into several")
+    if _unrolled(source) > MAX_UNROLLED:
+        raise ValueError(f"its counts in braces multiply to more than {MAX_UNROLLED}; make them smaller")
     if "\b" in source:
         raise ValueError(r"inside double quotes, YAML reads \b as a backspace; use single quotes")
     if regex.search(r"\[[^\]]*[^\x00-\x7f]|[^\x00-\x7f][?*+{]|\\[pP]\{", source):
@@ -95,6 +98,20 @@ def author_pattern(name: str, source: str) -> Pattern:
     if matches_empty:
         raise ValueError("this pattern matches empty text, so it would match everything; use + in place of *")
     return pattern
+
+
+def _unrolled(source: str) -> int:
+    """About how many items `regex` makes of it, since that writes out the least count of each repeat."""
+    groups, last = [0], 0
+    for token, count in re.findall(r"(?s)(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{(\d+),?\d*\}|.)", source):
+        if token == "(":
+            groups.append(0)
+        elif count:
+            groups[-1] += last * max(0, int(count) - 1)
+        else:
+            last = groups.pop() if token == ")" and len(groups) > 1 else 1
+            groups[-1] += last
+    return sum(groups)
 
 
 def _is_common_syntax(source: str) -> bool:

@@ -147,6 +147,23 @@ def test_cancelling_stops_the_tool(start_calls, upstream, api, call_id):
     )
 
 
+def test_a_cancelled_batch_starts_no_further_call(start_calls, upstream, api):
+    host, script = start_calls(), {"do": f"send('GET', 'https://{api}/'); time.sleep(60)"}
+    calls = {node: {"tool": "x/do", "input": script, "call_id": node} for node in "ab"}
+    with Client(f"unix:{host.socket}") as client, ThreadPoolExecutor() as pool:
+        running = pool.submit(
+            client.until(cancel := threading.Event()).batch, calls, run=Run(["*"], turn="t")
+        )
+        eventually(lambda: upstream.seen)
+        cancel.set()
+        assert isinstance(running.exception(), api_client.CancelledError)
+        with pytest.raises(TypeError):
+            client.call("x/do", run=RUN)
+        client.call("x/do", {}, run=RUN)
+        with pytest.raises(api_client.NotFoundError):
+            client.result("b")
+
+
 def refusal(code, **more):
     envelope = Denial(code, "").envelope(True)
     return as_json(envelope | {"metadata": envelope["metadata"] | more}, code.status)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support.calls import MICROVM, cli_for
+from tests.support.calls import ALL, MICROVM, cli_for
 from tests.support.providers import OAuthServer
 from tests.support.tokens import AWKWARD, KEY
+from tests.support.upstream import CUT, Reply
 
 
 def sent(upstream):
@@ -91,6 +92,9 @@ def test_declining_and_what_counts_as_destructive(host, upstream, api):
         "POST /a/b/%2e%2e/purge x",
         "POST /1?_method=DELETE x",
         "POST /1 a=1&_method=delete",
+        "POST /1 _%6dethod=delete",
+        'POST /1 {"\\u005fmethod" : "delete"}',
+        'POST /1 Content-Disposition: form-data; name="_method"',
     ):
         held = host.cli(
             "x",
@@ -149,3 +153,43 @@ def test_where_the_credential_may_go(start_calls, upstream, api):
         (api, True),
         (other, False),
     }
+
+
+def test_a_get_with_an_effect_is_never_repeated(start_calls, upstream, api):
+    cli = {"requests": [{"methods": ["GET"], "paths": ["/wipe"], "effect": "destructive"}]}
+    host = start_calls({"x": (cli_for(upstream.port, cli), {})})
+    upstream.reply = lambda seen: CUT if seen.target == "/wipe" else Reply()
+    answer = host.decide(host.cli("x", f"GET https://{api}/", f"GET https://{api}/wipe"))
+    assert (answer.code, answer.metadata["retryable"]) == ("EGRESS_FAILED", False)
+    assert sent(upstream).count("GET /wipe") == 1
+
+
+def test_a_grants_budgets_cover_what_is_sent_and_how_long_it_runs(host, upstream, api):
+    grant = host.grant_for("x", budgets={"requests": 1})
+    held = host.cli("x", f"DELETE https://{api}/1 body", run={"grant": grant}, id="{braces}")
+    assert list(held.pending["headers"]) == ["content-type"]
+    assert host.decide(held).success and sent(upstream) == ["DELETE /1"]
+    grant = host.grant_for("x", budgets={"deadlineSeconds": 0.3})
+    assert "TIMEOUT" in host.call("x/do", "import time; time.sleep(20)", run={"grant": grant}).code
+
+
+def test_a_batch_waits_at_a_held_call(host, upstream, api):
+    calls = {
+        method: {
+            "id": method,
+            "cli": "x/tk",
+            "input": {"args": [f"{method} https://{api}/1"]},
+            "run": ALL | {"turn": "t"},
+        }
+        for method in ("DELETE", "PUT")
+    }
+    first = host.http.post("/v1/batches", json={"calls": calls}).json()
+    assert (first["pending"], first["errors"], upstream.seen) == (
+        ["DELETE"],
+        ["PUT: TOOL_VENDOR_CANCELLED"],
+        [],
+    )
+    decision = {"approve": True, "request": first["results"]["DELETE"]["pending"]["request"]}
+    host.ask("POST", "/calls/DELETE/decision", decision)
+    assert host.http.post("/v1/batches", json={"calls": calls}).json()["failedNodes"] == 0
+    assert sent(upstream) == ["DELETE /1", "PUT /1"]

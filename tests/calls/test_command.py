@@ -66,7 +66,10 @@ def test_a_batch_and_exit_statuses(cli, options):
     assert (result.returncode, json.loads(result.stdout)["errors"]) == (1, ["b: TOOL_VENDOR_NOT_SUPPORTED"])
     for mistake, words in (
         (["x/do", "--input", "{a"], "JSON is malformed"),
-        (["do"], "not as described"),
+        (["do"], "not just 'do'"),
+        (["x/do", "--input", ""], "not as described"),
+        (["x/do", "--ledger", "."], "is a folder"),
+        (["--batch", "{}", "--allow", "y/*"], "give those there"),
         (["x/do", "arg"], "arguments go with"),
     ):
         result = cli(*options, *mistake)

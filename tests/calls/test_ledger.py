@@ -1,5 +1,6 @@
 """A call id's answer, across repeats, races, restarts and hosts."""
 
+import asyncio
 import json
 import signal
 import sqlite3
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from broker.calls.tables import FileTable
 from tests.support.brokers import eventually
 from tests.support.hosts import STORE_KEY
 from tests.support.upstream import Reply
@@ -116,3 +118,13 @@ def test_a_ledger_of_version_0_3_opens(start_calls, tmp_path):
     assert host.call("x/do", {"b": 1, "a": 2}, id="old").output == 7
     lost = host.call("x/do", run={"turn": "1"})  # its level is not on the scale any more
     assert (lost.code, lost.metadata["retryable"]) == ("EXEC_ACTION_NOT_DISPATCHED", False)
+
+
+def test_a_new_file_opens_for_many_at_once(tmp_path):
+    async def together(file):
+        tables = [FileTable(file) for _ in range(4)]
+        rows = await asyncio.gather(*(table.swap("key", None, b"value") for table in tables))
+        await asyncio.gather(*(table.close() for table in tables))
+        return sum(map(bool, rows))
+
+    assert [asyncio.run(together(tmp_path / f"{number}.db")) for number in range(20)] == [1] * 20

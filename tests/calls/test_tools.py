@@ -238,6 +238,8 @@ def test_clearance_rises_with_what_a_turn_reads(start_calls, upstream, api):
     ] * 2
     assert host.call("inside/do", run={"turn": "2"}).code == "POLICY_BLOCKED"
     assert host.call("outside/do", run={"user": "ann"}).success
+    assert host.call("wide/do", run={"turn": "3"}).success  # it may have read from any part of its wildcard
+    assert host.call("outside/do", run={"turn": "3"}).code == "POLICY_BLOCKED"
     assert host.call("inside/do", run={"user": "ann"}).code == "EXEC_ACTION_EXECUTION_GRANT_REQUIRED"
     assert host.call("inside/do", run={"user": "ann", "grant": host.grant_for("inside")}).success
 

@@ -54,3 +54,9 @@ def test_a_nul_in_a_pattern_loses_no_match():
 def test_a_pattern_that_recurses_for_ever_is_refused():
     with pytest.raises(PolicyError, match="never finishes"):
         policy_from(b"version: 1\ndlp: {patterns: {own: '(?0)a|(?0)|'}}")
+
+
+def test_nested_counts_are_refused_before_they_are_written_out():
+    with pytest.raises(ValueError, match="multiply to more than"):
+        author_pattern("a", "((a{99}){99}){99}")
+    assert list(author_pattern("a", r"(\d{4}-){3}[(]{1,9999}").find(b"1234-1234-1234-("))

@@ -60,12 +60,6 @@ def pidfd_send_signal(descriptor: int, number: int) -> None:
     _call("pidfd_send_signal", "syscall", _PIDFD_SEND_SIGNAL, descriptor, number, None, 0)
 
 
-def return_free_memory() -> None:
-    """glibc keeps what large bodies have used, for the next ones. Other C libraries need no asking."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 def map_user(user: int, group: int) -> None:
     """In a new user namespace, keeps the ids that the process had outside."""
     for name, text in (
