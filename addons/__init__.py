@@ -19,7 +19,7 @@ from addons.substitute import Substitute
 from addons.well_formed import WellFormed
 from addons.whole_pushes import WholePushes
 from broker.chain.custom import CustomAddon
-from broker.chain.runner import RESOLVE
+from broker.chain.stages import RESOLVE
 
 
 def chain(

@@ -18,6 +18,9 @@ _SECONDS = 3600  # a placeholder never expires, but clients expect a token to
 class Emulate:
     name = "emulate"
 
+    def serves(self, credential: Credential) -> bool:
+        return bool(credential.emulate)
+
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
         if not (credential := review.emulated):

@@ -5,6 +5,7 @@ from mitmproxy import http
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import without
 from broker.credentials.foreign import Foreign
+from broker.policy.model import Credential
 
 _FORMS = (b"application/x-www-form-urlencoded", b"multipart/form-data")
 _KEPT = 8192  # of a body, since a field may lie across two pieces
@@ -12,6 +13,9 @@ _KEPT = 8192  # of a body, since a field may lie across two pieces
 
 class Exclusive:
     name = "exclusive"
+
+    def serves(self, credential: Credential) -> bool:
+        return credential.exclusive
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         review, data = review_of(flow), flow.request.data
@@ -44,7 +48,7 @@ class Exclusive:
 
 def _foreign(review: Review) -> Foreign | None:
     bindings = review.snapshot.bindings
-    credentials = bindings.exclusive and bindings.exclusive_at(review.allowed()[0])
+    credentials = bindings.exclusive_at(review.allowed()[0])
     return Foreign(credentials, review.snapshot.finder) if credentials else None
 
 

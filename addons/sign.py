@@ -8,13 +8,16 @@ from mitmproxy import http
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import by_name
 from broker.credentials import aws
-from broker.policy.model import Aws
+from broker.policy.model import Aws, Credential
 
 _HEX = b"0123456789abcdef"
 
 
 class Sign:
     name = "sign"
+
+    def serves(self, credential: Credential) -> bool:
+        return isinstance(credential.provider, Aws)
 
     def request(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)

@@ -3,16 +3,18 @@
 from mitmproxy import http
 
 from broker.chain import review_of
+from broker.policy.model import Credential
 
 
 class Stamp:
     name = "stamp"
 
+    def serves(self, credential: Credential) -> bool:
+        return bool(credential.stamp)
+
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         review, data = review_of(flow), flow.request.data
         snapshot = review.snapshot
-        if not snapshot.bindings.stamped:
-            return
         for credential in snapshot.bindings.stamps_for(data.method.decode(), *review.allowed()):
             name, _, value = credential.stamp.encode().partition(b": ")
             taken = any(field[0].lower() == name.lower() for field in data.headers.fields)

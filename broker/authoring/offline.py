@@ -109,7 +109,7 @@ class Offline:
         loop, log = _world()
         loop.restart_clock()
         chain = make_chain(self._store, log, self.custom, OwnPorts(), Metrics(), "offline", loop.time)
-        self.stages, self._dns, self._pool = chain.stages, MadeUpDns(), MadeUpPool()
+        self.stages, self._dns, self._pool = chain.stages.names, MadeUpDns(), MadeUpPool()
         self._gateway = Gateway(chain, self._dns)
         self._gateway.pool = self._pool
         results = []

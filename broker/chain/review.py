@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mitmproxy import http
 
@@ -15,6 +15,9 @@ from broker.credentials.placeholders import Escape, Spot
 from broker.policy.hosts import Target
 from broker.policy.model import Credential, Limits, Terms
 from broker.scan.findings import Edit
+
+if TYPE_CHECKING:
+    from broker.chain.stages import Stages
 
 
 class Tunnel(NamedTuple):
@@ -48,6 +51,7 @@ class Review:
     response_bytes = 0
 
     # Set by the runner.
+    stages: "Stages"
     stage = ""  # the addon that is running, or that denied
     answered_by = ""  # the addon that made the response itself
     request_values: dict[bytes, bytes]  # header values by lower-case name

@@ -13,13 +13,14 @@ from typing import Any
 from mitmproxy import http
 from mitmproxy.websocket import WebSocketMessage
 
-from broker.chain.custom import CustomAddon, Hook
+from broker.chain.custom import CustomAddon
 from broker.chain.inspection import Inspection, Post, Work
 from broker.chain.messages import READABLE_BYTES, by_name
 from broker.chain.record import audit_record
 from broker.chain.review import Review, Tunnel
 from broker.chain.snapshot import Store
 from broker.chain.spool import Room, Spool
+from broker.chain.stages import Hooks, Stages, hooks
 from broker.codes import Code, Denial
 from broker.credentials.placeholders import escape_for_text
 from broker.observe.audit import NO_AUDIT, AuditLog
@@ -29,22 +30,7 @@ from broker.policy.hosts import join_authority
 from broker.policy.judge import RuleDenial
 from broker.scan.findings import ScanError, UnpacksTooFar
 
-RESOLVE = object()  # the place in a chain at which the host looks up the name
-
-type Hooks = list[tuple[str, Hook]]
-
 log = logging.getLogger(__name__)
-
-
-def _hooks(addons: Sequence[Any], event: str) -> Hooks:
-    found = [
-        (
-            addon.name,
-            addon.hooks.get(event) if isinstance(addon, CustomAddon) else getattr(addon, event, None),
-        )
-        for addon in addons
-    ]
-    return [(name, hook) for name, hook in found if hook]
 
 
 def _run(hooks: Hooks, review: Review) -> None:
@@ -90,26 +76,17 @@ class Chain:
         self.room = Room()
         self.execution_id = execution_id or str(uuid.uuid4())
         self.custom = [addon for addon in addons if isinstance(addon, CustomAddon)]
-        self.stages = [addon.name for addon in addons if addon is not RESOLVE]
         self.on_record: Callable[[dict[str, Any], Denial | None], None] | None = None
         self._clock = clock
         self._born = clock()
 
-        own = [addon for addon in addons if addon is not RESOLVE and addon not in self.custom]
-        resolve = addons.index(RESOLVE)
-        first_custom = addons.index(self.custom[0]) if self.custom else resolve
-        self._request_head = _hooks(own, "requestheaders")
-        self._request = _hooks(addons[:first_custom], "request")
-        self._after_custom = _hooks(addons[first_custom + len(self.custom) : resolve], "request")
-        self._resolved = _hooks(addons[resolve + 1 :], "request")
-        self._response_head = _hooks(own, "responseheaders")
-        self._response = _hooks(own, "response")
-        self._message = _hooks(own, "websocket_message")
-        self._custom_request_head = _hooks(self.custom, "requestheaders")
-        self._custom_request = _hooks(self.custom, "request")
-        self._custom_response_head = _hooks(self.custom, "responseheaders")
-        self._custom_response = _hooks(self.custom, "response")
-        self._custom_message = _hooks(self.custom, "websocket_message")
+        self._addons = addons
+        self.stages = Stages(addons, store.state[0].policy)
+        self._custom_request_head = hooks(self.custom, "requestheaders")
+        self._custom_request = hooks(self.custom, "request")
+        self._custom_response_head = hooks(self.custom, "responseheaders")
+        self._custom_response = hooks(self.custom, "response")
+        self._custom_message = hooks(self.custom, "websocket_message")
 
     def start(self) -> None:
         """Call once the host is about to take requests."""
@@ -150,6 +127,9 @@ class Chain:
     def open(self, flow: http.HTTPFlow, tunnel: Tunnel | None) -> Review:
         snapshot = self.store.state[0]
         review = Review(flow, snapshot, tunnel, Spool(self.room, snapshot.policy.limits.spool_bytes))
+        if self.stages.policy is not snapshot.policy:
+            self.stages = Stages(self._addons, snapshot.policy)
+        review.stages = self.stages
         flow.egress_review = review  # type: ignore[attr-defined]
         self._read_head(review)
         return review
@@ -161,7 +141,7 @@ class Chain:
     def request_head(self, review: Review) -> None:
         if denial := self.not_ready():
             raise denial
-        _run(self._request_head, review)
+        _run(review.stages.request_head, review)
         if self._custom_request_head and self._changes_request(self._custom_request_head, review):
             if review.flow.request.data.content is not None:
                 raise Denial(Code.EXECUTION_FAILED, "an addon set the body in requestheaders; use request")
@@ -172,11 +152,11 @@ class Chain:
         """Judges the whole request or, if it is streamed, its head. An addon may leave an answer."""
         if not (review.streaming or review.websocket):
             yield from review.request_inspection.finish()
-        _run(self._request, review)
+        _run(review.stages.request, review)
         if self._custom_request and not review.answered_by:
             yield from self._offer_request(review)
         if not review.answered_by:
-            _run(self._after_custom, review)
+            _run(review.stages.after_custom, review)
 
     def _offer_request(self, review: Review) -> Work:
         data = review.flow.request.data
@@ -195,7 +175,7 @@ class Chain:
         if not (review.streaming or review.websocket):
             yield from review.request_inspection.finish()
         review.request_inspection.posts += custom_posts
-        _run(self._request, review)
+        _run(review.stages.request, review)
 
     def _take_content(self, review: Review) -> None:
         if review.streaming:
@@ -221,19 +201,19 @@ class Chain:
         self._read_head(review)
         if review.streaming and not review.request_inspection.grpc:
             raise Denial(Code.EXECUTION_FAILED, "an addon changed the content type of a gRPC call")
-        _run(self._request_head, review)
+        _run(review.stages.request_head, review)
         return custom_posts
 
     def resolved(self, review: Review, addresses: Sequence[str]) -> None:
         review.addresses = addresses
-        _run(self._resolved, review)
+        _run(review.stages.resolved, review)
 
     def response_head(self, review: Review, response: http.Response, values: dict[bytes, bytes]) -> bool:
         """Judges a head, interim or final. Users' addons see the final one; True if they changed it."""
         review.flow.response = response
         review.response_values = values
         review.response_inspection = Inspection(review.response_values, outbound=False)
-        _run(self._response_head, review)
+        _run(review.stages.response_head, review)
         final = response.data.status_code >= 200 or response.data.status_code == 101
         return (
             bool(self._custom_response_head)
@@ -243,7 +223,7 @@ class Chain:
 
     def response_end(self, review: Review) -> Work:
         yield from review.response_inspection.finish()
-        _run(self._response, review)
+        _run(review.stages.response, review)
 
     def reads_response(self, review: Review) -> bool:
         """Whether `offer_response` has a use for the whole content."""
@@ -277,7 +257,7 @@ class Chain:
             yield minted
         review.flow.websocket.messages = [message]  # the other direction may have had a turn
         review.outbound_message = message.content
-        _run(self._message, review)
+        _run(review.stages.message, review)
 
     def denial_for(self, review: Review, error: BaseException) -> Denial:
         inspection = getattr(review, "response_inspection", review.request_inspection)

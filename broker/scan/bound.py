@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from broker.scan import engine
+from broker.scan import engine, layout
 from broker.scan.detectors import DETECTORS, Detector
 from broker.scan.findings import BOUND, Finding
 from broker.scan.spellings import Spelling, spellings
@@ -43,8 +43,8 @@ class Spelled(NamedTuple):
         return [Finding(BOUND, *match.span(), credential=self.credential) for match in matches]
 
 
-type Owner = Shape | Spelled
-type Row = tuple[Owner, tuple[str, int]]  # with its expression and flags for Hyperscan
+type Owner = Shape | Spelled | layout.Undo
+type Row = tuple[Owner, tuple[str | tuple[str, ...], int]]  # with its expression and flags for Hyperscan
 type Pass = tuple[engine.Triggers, Sequence[Owner]]
 
 _SHAPES: list[Row] = [
@@ -77,7 +77,10 @@ def _trigger(spelling: Spelling, quickly: bool) -> tuple[str, int]:
 
 
 def _rows(named: Named, quickly: bool) -> list[Row]:
-    return [(Spelled(*named, n), _trigger(each, quickly)) for n, each in enumerate(spellings(named[1]))]
+    return [
+        *((Spelled(*named, n), _trigger(each, quickly)) for n, each in enumerate(spellings(named[1]))),
+        (layout.unseparated, (layout.separated_hex(named[1]), engine.ONCE | engine.ANY_CASE)),
+    ]
 
 
 def _compile(rows: Sequence[Row]) -> Pass:

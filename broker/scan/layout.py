@@ -1,13 +1,15 @@
 """Text that is laid out in lines or columns: wrapped base64, and hex with separators.
 
-Nothing here knows a secret. The scanner takes the layout out and looks for the usual spellings, so
-a layout costs nothing to compile for each secret.
+The scanner takes the layout out and looks for the usual spellings, so a layout adds little to compile.
 """
 
 import re
+from collections.abc import Callable
 from functools import cache
 
 from broker.scan import engine
+
+type Undo = Callable[[bytes], bytes]  # takes out a layout that the data seems to have
 
 _BASE64 = "[A-Za-z0-9+/_-]"
 _HEX = "[0-9A-Fa-f]"
@@ -34,16 +36,15 @@ def may_go_on(data: bytes, end: int) -> bool:
     return _GOES_ON.match(data[max(0, end - _LOOKED_AT) : end][::-1]) is not None
 
 
-# Each gate is by itself: beside other expressions, Hyperscan makes it several times slower.
 @cache
 def wrapped_lines() -> engine.Triggers:
+    # By itself: beside other expressions, Hyperscan makes it several times slower.
     return engine.Triggers([(rf"{_ENDS_IN_BASE64}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)], 1)
 
 
-@cache
-def separated_hex() -> engine.Triggers:
-    """Secrets are text, so it asks for printable bytes. Hyperscan then skips from digit to digit."""
-    return engine.Triggers([(tuple(f"(?:{mark}[2-7]{_HEX}){{4}}" for mark in " :-"), engine.ONCE)], 1)
+def separated_hex(secret: bytes) -> tuple[str, ...]:
+    """Triggers for two stretches of three bytes, since a line may end within one of them."""
+    return tuple(part.hex(mark) for part in (secret[-6:-3], secret[-3:]) for mark in " :-")
 
 
 def unwrapped(data: bytes) -> bytes:

@@ -9,7 +9,7 @@ from broker.scan import engine
 from broker.scan.findings import Finding, ScanError, fingerprint
 
 MAX_SOURCE = 2000
-MAX_UNROLLED = 20_000
+MAX_UNROLLED = 250_000
 _LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its match
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 

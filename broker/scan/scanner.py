@@ -3,7 +3,7 @@
 Hyperscan finds candidates for all detectors in one pass, and Python looks only at those.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from urllib.parse import unquote_to_bytes
 
@@ -14,8 +14,7 @@ from broker.scan.findings import Finding, ScanError, marker
 from broker.scan.patterns import Pattern
 from broker.scan.spellings import MIN_SECRET
 
-type Undo = Callable[[bytes], bytes]  # takes out a layout that the data seems to have
-type Candidates = Sequence[tuple[Owner | Undo, int]]  # with where each trigger ends
+type Candidates = Sequence[tuple[Owner, int]]  # with where each trigger ends
 
 
 class Scanner:
@@ -42,7 +41,7 @@ class Scanner:
         has_breaks = breaks.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0
         if has_breaks and layout.wrapped_lines().hits(rest):
             hits = [*hits, (layout.unwrapped, 0)]
-        return [*hits, (layout.unseparated, 0)] if layout.separated_hex().hits(rest) else hits
+        return hits
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:
         """Bound secrets, which are always searched for, and then what `detectors` match."""
@@ -51,7 +50,7 @@ class Scanner:
     def _bound(self, data: bytes, candidates: Candidates) -> list[Finding]:
         """A secret that is wrapped or has separators is reported as all of `data`."""
         findings: list[Finding] = []
-        layouts: set[Undo] = set()
+        layouts: set[layout.Undo] = set()
         for owner, _ in candidates:
             if isinstance(owner, Spelled):
                 if found := owner.find(data):
