@@ -1,5 +1,6 @@
 """Clients for what `hey` cannot do. Each checks every answer, and returns seconds."""
 
+import asyncio
 import json
 import subprocess
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import grpc
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from benchmarks.clients import Workload, client, hey, trusting, tunnel
 from benchmarks.echo import EVENTS, GRPC_PORT, HTTP_PORT
@@ -18,12 +19,16 @@ def websocket_cpu(proxy: Proxy, message: bytes, count: int) -> float:
     """For a message and its echo."""
     text, through = message.decode(), f"http://127.0.0.1:{proxy.port}"
     url, trust = f"wss://localhost:{HTTP_PORT}/websocket", trusting(proxy.ca.read_text())
-    with connect(url, ssl=trust, proxy=through, compression=None, max_size=None) as websocket:
-        before = proxy.cpu_seconds()
-        for _ in range(count):
-            websocket.send(text)
-            assert websocket.recv(60) == text
-        return (proxy.cpu_seconds() - before) / count
+
+    async def echoes() -> float:  # the threaded client shares a TLS socket between threads, and can crash
+        async with connect(url, ssl=trust, proxy=through, compression=None, max_size=None) as websocket:
+            before = proxy.cpu_seconds()
+            for _ in range(count):
+                await websocket.send(text)
+                assert await asyncio.wait_for(websocket.recv(), 60) == text
+            return (proxy.cpu_seconds() - before) / count
+
+    return asyncio.run(echoes())
 
 
 def grpc_cpu(proxy: Proxy, message: bytes, count: int) -> float:

@@ -195,6 +195,7 @@ def test_failure_denies__an_exception_in_any_hook(local, upstream, monkeypatch, 
         original(self, flow)
 
     monkeypatch.setattr(kind, hook, fails_once)
+    monkeypatch.delattr(kind, "serves", raising=False)  # so that it runs under any policy
     broker = local()
     assert fetch(broker, API).code == "EXECUTION_FAILED"
     assert len(upstream.seen) == hook.startswith("response")

@@ -91,7 +91,11 @@ class Inspection:
     @property
     def held_whole(self) -> bool:
         """Nothing will be cleared before the end."""
-        return self._decoder is not None and not self._decoder.prompt
+        try:
+            decoder = None if self.is_plain else self._decoder or decoder_for(self.encoding)
+        except DecodeError:  # which the first byte of the body will raise
+            return False
+        return decoder is not None and not decoder.prompt
 
     def feed(self, data: bytes) -> Work:
         first = not self.size

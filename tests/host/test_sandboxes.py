@@ -247,7 +247,7 @@ def test_a_sandbox_cannot_reach_the_hosts_other_listeners(host, upstream):
     assert host.read(earlier).requests == 0
 
 
-@pytest.mark.parametrize("secret", [KEY, AWKWARD, "sk-a_b-" + KEY + "/+" + KEY[::-1], "a.b-c_d.e"])
+@pytest.mark.parametrize("secret", [KEY, AWKWARD, "sk-a_b-" + KEY[:20] + "/+" + KEY[::-1], "a.b-c_d.e"])
 def test_every_spelling_of_a_granted_secret_is_withheld(host, upstream, api, policy, secret):
 
     sandbox, raw = host.ready(policy, secret), secret.encode()

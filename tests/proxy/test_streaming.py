@@ -165,7 +165,7 @@ def test_zstd_and_stacked_encodings_are_held_whole(broker, upstream, api, encodi
     noise = random.Random(1).randbytes(6 * MIB)
     for tail, code in ((key, "RESPONSE_SECRET_BLOCKED"), (b"", None)):
         body = compress(noise + tail)
-        upstream.reply = Reply([body[:-20], 0.2, body[-20:]], {"Content-Encoding": encoding})
+        upstream.reply = Reply([0.1, body[:-20], 0.2, body[-20:]], {"Content-Encoding": encoding})
         answer = fetch(broker, api)
         assert (answer.code, answer.complete) == (code, True)
     assert answer.body == body

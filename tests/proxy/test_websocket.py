@@ -1,5 +1,6 @@
 """WebSocket, with the websockets library at both ends."""
 
+import contextlib
 import json
 import logging
 import ssl
@@ -124,7 +125,8 @@ def test_a_placeholder_in_a_text_message_is_filled(broker, server):
 )
 def test_a_denial_closes_with_its_code(broker, server, act, close_code, code):
     with connect(broker, server) as socket, pytest.raises(ConnectionClosed) as closed:
-        act(socket)
+        with contextlib.suppress(ssl.SSLEOFError):  # the client's other thread may have seen the close
+            act(socket)
         socket.recv(30)
     assert (closed.value.rcvd.code, closed.value.rcvd.reason) == (close_code, f"TOOL_VENDOR_{code}")
     assert broker.record()["code"] == f"TOOL_VENDOR_{code}"
