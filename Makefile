@@ -2,6 +2,8 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 BIN := .venv/bin
+# Twice the cores, since the tests often wait.
+WORKERS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN)))) --maxprocesses 8
 LOCK := --quiet --python-platform linux --python-version 3.12 --generate-hashes --no-header --no-annotate
 
 .PHONY: demo install test test-long soak bad-input controls canary fuzz lint format benchmark wheel lock docs
@@ -12,7 +14,7 @@ demo: install
 install: .venv/installed
 
 test: install
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n $(WORKERS)
 
 test-long: soak bad-input controls canary
 
@@ -21,7 +23,7 @@ soak bad-input controls: install
 
 # That one test expects no PYTHONPATH, which is how the tap gets in.
 canary: install
-	$(BIN)/pytest -q -n auto -p tests.canary -k "not refuses_to_start_where_it_cannot_protect"
+	$(BIN)/pytest -q -n $(WORKERS) -p tests.canary -k "not refuses_to_start_where_it_cannot_protect"
 
 fuzz: install
 	$(UV) pip install --quiet --python .venv atheris==3.1.0
