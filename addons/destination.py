@@ -1,5 +1,7 @@
 """Works out where a request is going, and applies the deny and allow rules."""
 
+from functools import lru_cache
+
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
@@ -27,28 +29,37 @@ class Destination:
 
 
 def _target(review: Review, data: http.RequestData) -> Target:
-    """Every name that the client gave must agree, or an allowed one could front for another."""
+    host, path = review.request_values.get(b"host"), data.path.partition(b"?")[0]
     tunnel = review.tunnel
-    scheme = data.scheme.decode("latin-1").lower()
+    hop = tunnel and (tunnel.authority, tunnel.tls, tunnel.sni)
+    return Target(*_origin(data.scheme, data.authority, host, hop), path.decode(errors="surrogateescape"))
+
+
+@lru_cache(maxsize=256)  # what does not raise is short
+def _origin(
+    url_scheme: bytes, url: bytes, header: bytes | None, tunnel: tuple[bytes, bool, str | None] | None
+) -> tuple[str, str, int]:
+    """Every name that the client gave must agree, or an allowed one could front for another."""
+    first, tls, sni = tunnel or (url, False, None)
+    scheme = url_scheme.decode("latin-1").lower()
     if tunnel:
-        actual = "https" if tunnel.tls else "http"
+        actual = "https" if tls else "http"
         if scheme not in ("", actual):
             raise ValueError(f"an {scheme} URL came over {actual}")
         scheme = actual
-    elif not data.authority:
+    elif not url:
         raise ValueError("a request to a proxy needs an absolute URL or CONNECT")
     if scheme not in DEFAULT_PORTS:
         raise ValueError(f"the scheme is {scheme}, not http or https")
 
-    first = tunnel.authority if tunnel else data.authority
     host, given_port = split_authority(first.decode())
     port = given_port or DEFAULT_PORTS[scheme]
     others = (
-        ("the URL", data.authority or first),
-        ("Host", review.request_values.get(b"host", first)),
-        ("SNI", tunnel.sni.encode() if tunnel and tunnel.sni and tunnel.sni != host else first),
+        ("the URL", url or None),
+        ("Host", header),
+        ("SNI", sni.encode() if sni and sni != host else None),
     )
     for label, other in others:
-        if other != first and split_authority(other.decode()) not in ((host, port), (host, None)):
+        if other is not None and split_authority(other.decode()) not in ((host, port), (host, None)):
             raise ValueError(f"{label} names {other.decode()}, but the request is for {first.decode()}")
-    return Target(scheme, host, port, data.path.partition(b"?")[0].decode(errors="surrogateescape"))
+    return scheme, host, port

@@ -3,7 +3,16 @@
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.chain.messages import STRUCTURAL, Fields, by_name, hop_by_hop, make_response, tokens, without
+from broker.chain.messages import (
+    STRUCTURAL,
+    Fields,
+    by_name,
+    hop_by_hop,
+    is_length,
+    make_response,
+    tokens,
+    without,
+)
 
 # An upstream is offered only encodings that can be scanned as they stream.
 _STREAMABLE = (b"gzip", b"deflate", b"br", b"identity")
@@ -73,7 +82,7 @@ def _count_this_hop(review: Review, hops: bytes) -> None:
     status = _AS_LAST_HOP.get(flow.request.data.method)
     again = flow.metadata.get(_COUNTED)  # a head is checked a second time if an addon changes it
     flow.metadata[_COUNTED] = True
-    if again or review.tunnel or not status or not hops.isdigit() or len(hops) > 18:
+    if again or review.tunnel or not status or not is_length(hops):
         return
     if left := int(hops):
         flow.request.headers["Max-Forwards"] = str(left - 1)
@@ -90,8 +99,11 @@ def _deny_forbidden(review: Review, fields: Fields, kind: str) -> None:
 
 
 def _not_for_the_sandbox(values: dict[bytes, bytes]) -> set[bytes]:
+    names = hop_by_hop(values)
     # Without X-Egress-*, an upstream cannot pass its own answer off as the broker's.
-    return hop_by_hop(values).union([name for name in values if name[:9] == b"x-egress-"])
+    if b" ".join(values).find(b"x-egress-") >= 0:
+        names.update(name for name in values if name.startswith(b"x-egress-"))
+    return names
 
 
 def _clean_trailers(trailers: http.Headers, head: dict[bytes, bytes]) -> None:

@@ -4,6 +4,7 @@ import hashlib
 from functools import partial
 
 from mitmproxy import http
+from msgspec.structs import replace
 
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import by_name
@@ -38,7 +39,7 @@ class Sign:
             raise Denial(
                 Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} cannot sign this: {why}"
             ) from None
-        review.outbound = outbound._replace(path=intent.target, fields=fields)
+        review.outbound = replace(outbound, path=intent.target, fields=fields)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response

@@ -5,7 +5,7 @@ import re
 from mitmproxy import http
 
 from broker.chain import Code, Denial, review_of
-from broker.chain.messages import CONTENT_LENGTH, MAX_HEAD_BYTES, Fields, is_token, measure
+from broker.chain.messages import MAX_HEAD_BYTES, Fields, is_length, is_token, measure
 
 _PATH = re.compile(rb"/[^\x00-\x20\x7f#]*")
 _USUAL_METHODS = frozenset({b"GET", b"POST", b"PUT", b"HEAD"})
@@ -38,7 +38,7 @@ class WellFormed:
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has more than one Host header")
         if b"host" not in values and data.http_version == b"HTTP/1.1":
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "the request has no Host header")
-        if b"content-length" in values and not CONTENT_LENGTH.fullmatch(values[b"content-length"]):
+        if b"content-length" in values and not is_length(values[b"content-length"]):
             raise Denial(Code.EGRESS_PROTOCOL_INVALID, "Content-Length is not one number")
         if b"transfer-encoding" in values:
             if values[b"transfer-encoding"].lower() != b"chunked":

@@ -57,32 +57,28 @@ class Post:
 
 
 class Inspection:
-    # Limits on the bytes as sent, on what they decode to, and on one gRPC message.
-    most_sent: float = math.inf
-    most_decoded: float = math.inf
-    largest_message = 0
-    limited_by = ""  # the stage that set those
-
-    stage = ""  # the one whose inspector is running, or that denied
-    size = 0
-    cleared = 0
-    decoded = 0
-    _turn_ends = 0.0
-    # Carried over, since a loop may read many pieces before it serves another socket.
-    _turn_left = _TURN_SECONDS
-    _decoder: Decoder | None = None
-    _messages: GrpcMessages | None = None
-    _verdict: tuple[str, Denial] | None = None
     _checkpoints: deque[tuple[int, int]]  # (bytes as sent, bytes that those had decoded to)
 
     def __init__(self, values: dict[bytes, bytes], *, outbound: bool) -> None:
         self.posts: list[Post] = []
         self.encoding = values.get(b"content-encoding", b"")
-        self.grpc = is_grpc(values[b"content-type"]) if b"content-type" in values else False
+        self.grpc = is_grpc(values.get(b"content-type", b""))
         self.encoded = self.grpc or self.encoding != b""
         self.is_plain = not self.encoding or self.encoding.strip().lower() in (b"", b"identity")
         self._values = values
         self._outbound = outbound
+        # Limits on the bytes as sent, on what they decode to, and on one gRPC message.
+        self.most_sent = self.most_decoded = math.inf
+        self.largest_message = 0
+        self.limited_by = ""  # the stage that set those
+        self.stage = ""  # the one whose inspector is running, or that denied
+        self.size = self.cleared = self.decoded = 0
+        self._turn_ends = 0.0
+        # Carried over, since a loop may read many pieces before it serves another socket.
+        self._turn_left = _TURN_SECONDS
+        self._decoder: Decoder | None = None
+        self._messages: GrpcMessages | None = None
+        self._verdict: tuple[str, Denial] | None = None
 
     @property
     def unfinished_message(self) -> int:
@@ -222,7 +218,11 @@ class Inspection:
             raise denial
 
     def _content_cleared(self) -> int:
-        return min([post.cleared for post in self.posts if not post.wire], default=self.decoded)
+        least = self.decoded
+        for post in self.posts:
+            if post.cleared < least and not post.wire:
+                least = post.cleared
+        return least
 
     def _count(self, data: bytes) -> None:
         self._turn_ends = time.monotonic() + self._turn_left

@@ -1,25 +1,24 @@
 """mitmproxy's messages, built quickly, and the rules for header fields that every host shares."""
 
 import os
-import re
 import time
 from collections.abc import Iterable, Sequence
 
 from mitmproxy import connection, http
 
 from broker.scan.codings import decode_within, decoder_for
+from broker.scan.regions import mask_of
 
 type Fields = Sequence[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
 READABLE_BYTES = 8 * 2**20  # the largest body that users' addons can read whole
 SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
-CONTENT_LENGTH = re.compile(rb"[0-9]{1,18}")
 # The fields that say where a request goes and how its body is read.
 STRUCTURAL = frozenset({b"host", b"content-length", b"content-encoding", b"content-type"})
 
-_TOKEN_BYTES = b"!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+# Turns a token's characters into a letter, control characters into zero, and all else into a space.
+_CLASSES = mask_of({"t": r"!#$%&'*+.^_`|~0-9A-Za-z-", "\0": r"\x00-\x08\x0a-\x1f\x7f"})
 _UUID_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 # RFC 9110 7.6.1, with the fields that are addressed to a proxy.
 _HOP_BY_HOP = set(
@@ -134,16 +133,20 @@ def tokens(value: bytes) -> list[bytes]:
 
 
 def is_token(text: bytes) -> bool:
-    return bool(text) and not text.translate(None, _TOKEN_BYTES)
+    return text.translate(_CLASSES).isalpha()
+
+
+def is_length(value: bytes) -> bool:
+    return value.isdigit() and len(value) <= 18
 
 
 def measure(fields: Fields, reason: bytes = b"") -> tuple[int, bool]:
     """Their size as HTTP/1, and whether they can be written so without turning into other fields."""
     if not fields:
-        return len(reason), not _CONTROL.search(reason)
+        return len(reason), 0 not in reason.translate(_CLASSES)
     names, values = zip(*fields)  # noqa: B905
     every_name, text = b"".join(names), b"".join(values) + reason
-    sound = all(names) and not every_name.translate(None, _TOKEN_BYTES) and not _CONTROL.search(text)
+    sound = all(names) and is_token(every_name) and 0 not in text.translate(_CLASSES)
     return len(every_name) + len(text) + 4 * len(names), sound
 
 

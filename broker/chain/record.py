@@ -36,15 +36,13 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
     mask = scanner.mask if searched else SmallSearch(scanner, scanner.everything).conceal
     method = data.method.decode(errors="replace")
     path = data.path.partition(b"?")[0].decode(errors="replace")
-    # Detectors see the host as it was sent: in lower case, a token has lost its shape.
-    sent_host = _host_as_sent(review)
-    host = target.host if target else sent_host
-    reason = denial.reason if denial else ""
-    clean = searched and review.head_is_clean
-    if not clean and mask(together := f"{method} {sent_host} {path}") != together:
-        method, path = mask(method), mask(path)
-        if (masked := mask(sent_host)) != sent_host:
-            reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())
+    host, reason = target.host if target else _host_as_sent(review), denial.reason if denial else ""
+    if not (searched and review.head_is_clean):
+        sent_host = _host_as_sent(review)  # in lower case, a token has lost its shape
+        if mask(together := f"{method} {sent_host} {path}") != together:
+            method, path = mask(method), mask(path)
+            if (masked := mask(sent_host)) != sent_host:
+                reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())
     began = data.timestamp_start
     record = {
         "time": f"{_second(int(began))}.{int(began % 1 * 1000):03d}Z",
@@ -60,7 +58,7 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
         "status": review.status,
         "requestBytes": review.request_inspection.size,
         "responseBytes": review.response_bytes,
-        "durationMs": round((time.monotonic() - review.started) * 1000, 2),
+        "durationMs": int((time.monotonic() - review.started) * 100_000) / 100,
         "credentials": review.credentials,
         **review.notes,
     }

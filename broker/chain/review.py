@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mitmproxy import http
+from msgspec import Struct
 
 from broker.chain.inspection import Inspection, Inspector, Post, SlowInspector
 from broker.chain.messages import SAFE_METHODS, Fields
@@ -13,7 +16,7 @@ from broker.chain.spool import Spool
 from broker.codes import Code
 from broker.credentials.placeholders import Escape, Spot
 from broker.policy.hosts import Target
-from broker.policy.model import Credential, Limits, Terms
+from broker.policy.model import Credential, Limits, Policy, Terms
 from broker.scan.findings import Edit
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ class Tunnel(NamedTuple):
     sni: str | None = None
 
 
-class Outbound(NamedTuple):
+class Outbound(Struct, frozen=True):
     """The request as it leaves, secrets included. Never log it. `fields` has no Host."""
 
     method: bytes
@@ -41,62 +44,61 @@ class Outbound(NamedTuple):
     trailers: Fields | None
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Review:
+    flow: http.HTTPFlow
+    tunnel: Tunnel | None
+    snapshot: Snapshot
+    policy: Policy
+    limits: Limits
+    stages: "Stages"
+    body: Spool
+    started: float = field(default_factory=time.monotonic)
+
     # Set by the host.
-    websocket = False
-    streaming = False  # the request body goes message by message, after the head has been judged
+    websocket: bool = False
+    streaming: bool = False  # the request body goes message by message, after the head has been judged
     addresses: Sequence[str] = ()  # empty if a parent proxy resolves the name
-    sent = False  # the request may have reached the upstream
-    status = 0
-    response_bytes = 0
+    sent: bool = False  # the request may have reached the upstream
+    status: int = 0
+    response_bytes: int = 0
 
     # Set by the runner.
-    stages: "Stages"
-    stage = ""  # the addon that is running, or that denied
-    answered_by = ""  # the addon that made the response itself
-    request_values: dict[bytes, bytes]  # header values by lower-case name
-    response_values: dict[bytes, bytes]
-    request_inspection: Inspection
-    response_inspection: Inspection
+    stage: str = ""  # the addon that is running, or that denied
+    trace: set[str] = field(default_factory=set)  # the stages that ran
+    answered_by: str = ""  # the addon that made the response itself
+    request_values: dict[bytes, bytes] = field(init=False)  # header values by lower-case name
+    response_values: dict[bytes, bytes] = field(init=False)
+    request_inspection: Inspection = field(init=False)
+    response_inspection: Inspection = field(init=False)
 
     # Set by the addons.
-    bodiless = False  # any body is denied, so none needs inspecting
+    bodiless: bool = False  # any body is denied, so none needs inspecting
     target: Target | None = None
     terms: Terms | None = None
-    rule = ""
-    has_effect = False  # though its method may be a safe one
-    hops = 0  # redirects that led here
-    delay = 0.0  # seconds to wait, under `rate`
+    rule: str = ""
+    has_effect: bool = False  # though its method may be a safe one
+    hops: int = 0  # redirects that led here
+    delay: float = 0.0  # seconds to wait, under `rate`
     emulated: Credential | None = None  # the one whose token endpoint this is
-    wanted: dict[str, Credential]  # those whose placeholders it holds
+    wanted: dict[str, Credential] = field(init=False)  # those whose placeholders it holds
     paid: tuple[str, ...] = ()  # those of them whose budgets it has spent from
-    signer = ""  # the one that holds AWS keys
-    signature = b""
-    head_has_placeholder = False
-    head_is_clean = False  # every detector has searched it, and none found anything
+    credentials: list[str] = field(default_factory=list)  # those whose secrets it has been given
+    signer: str = ""  # the one that holds AWS keys
+    signature: bytes = b""
+    head_has_placeholder: bool = False
+    head_is_clean: bool = False  # every detector has searched it, and none found anything
     spots: Sequence[Spot] = ()  # the placeholders in the body, or in the current message
     redactions: Sequence[Edit] = ()  # the findings to take out of it
     escape: Escape | None = None  # how a secret is written there; None if it cannot be
     outbound: Outbound | None = None
     rewrite: Callable[[bytes], bytes] | None = None  # for the response's content, once it is scanned
-    outbound_message = b""
-
-    def __init__(self, flow: http.HTTPFlow, snapshot: Snapshot, tunnel: Tunnel | None, body: Spool) -> None:
-        self.flow = flow
-        self.snapshot = snapshot
-        self.policy = snapshot.policy
-        self.limits: Limits = snapshot.policy.limits
-        self.tunnel = tunnel
-        self.body = body
-        self.started = time.monotonic()
-        self.trace: dict[str, None] = {}  # the stages that ran, in order
-        self.credentials: list[str] = []
-        self.notes: dict[str, Any] = {}  # optional members of the audit record
+    outbound_message: bytes = b""
+    notes: dict[str, Any] = field(default_factory=dict)  # optional members of the audit record
 
     def allowed(self) -> tuple[Target, Terms]:
         """The destination and its terms, for any stage after `destination`."""
-        assert self.target and self.terms
-        return self.target, self.terms
+        return self.target, self.terms  # type: ignore[return-value]
 
     @property
     def is_safe_to_repeat(self) -> bool:
@@ -122,7 +124,5 @@ class Review:
         self.response_inspection.posts.append(Post(self.stage, inspector, wire))
 
 
-def review_of(flow: http.HTTPFlow) -> Review:
-    # An attribute, because mitmproxy copies and saves `flow.metadata`.
-    review: Review = flow.egress_review  # type: ignore[attr-defined]
-    return review
+# An attribute, because mitmproxy copies and saves `flow.metadata`.
+review_of: Callable[[http.HTTPFlow], Review] = attrgetter("egress_review")

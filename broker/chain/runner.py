@@ -37,7 +37,7 @@ def _run(hooks: Hooks, review: Review) -> None:
     flow, trace = review.flow, review.trace
     for name, hook in hooks:
         review.stage = name
-        trace[name] = None
+        trace.add(name)
         hook(flow)
         if review.answered_by:
             break
@@ -126,10 +126,11 @@ class Chain:
 
     def open(self, flow: http.HTTPFlow, tunnel: Tunnel | None) -> Review:
         snapshot = self.store.state[0]
-        review = Review(flow, snapshot, tunnel, Spool(self.room, snapshot.policy.limits.spool_bytes))
-        if self.stages.policy is not snapshot.policy:
-            self.stages = Stages(self._addons, snapshot.policy)
-        review.stages = self.stages
+        policy = snapshot.policy
+        if self.stages.policy is not policy:
+            self.stages = Stages(self._addons, policy)
+        body = Spool(self.room, policy.limits.spool_bytes)
+        review = Review(flow, tunnel, snapshot, policy, policy.limits, self.stages, body)
         flow.egress_review = review  # type: ignore[attr-defined]
         self._read_head(review)
         return review

@@ -88,17 +88,24 @@ class Spool:
                 self.close()
                 self.append(rest)
             return data
-        parts: list[bytes | memoryview] = []
-        while most and self._pieces:
-            piece = self._pieces.popleft()
-            if len(piece) > most:
-                self._pieces.appendleft(piece[most:])
-            parts.append(memoryview(piece)[:most] if len(piece) > most else piece)
-            most -= len(parts[-1])
-        data = b"".join(parts)
+        if most >= self.size:
+            data = b"".join(self._pieces)
+            self._pieces.clear()
+        else:
+            data = b"".join(self._first_pieces(most))
         self.size -= len(data)
         self._room.memory -= len(data)
         return data
+
+    def _first_pieces(self, size: int) -> Iterator[bytes | memoryview]:
+        while size:
+            piece = self._pieces.popleft()
+            if len(piece) > size:
+                self._pieces.appendleft(piece[size:])
+                yield memoryview(piece)[:size]
+                return
+            size -= len(piece)
+            yield piece
 
     def pieces(self) -> Iterator[bytes]:
         if self._file is None:

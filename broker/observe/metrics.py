@@ -4,7 +4,7 @@ Counting is plain arithmetic on the event loop's thread; prometheus-client only 
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -19,12 +19,12 @@ type Reading = Callable[[], Mapping[tuple[str, ...], float]]
 
 class Metrics:
     def __init__(self) -> None:
-        self._requests: Counter[tuple[str, ...]] = Counter()
+        self._requests: dict[tuple[str, ...], int] = defaultdict(int)
         self._latencies = [0] * (len(_BUCKETS) + 1)
         self._seconds = 0.0
-        self._bytes: dict[tuple[str, ...], int] = {("request",): 0, ("response",): 0}
+        self._request_bytes = self._response_bytes = 0
         self._reloads: dict[tuple[str, ...], int] = {("ok",): 0, ("failed",): 0}
-        self._mints: Counter[tuple[str, ...]] = Counter()
+        self._mints: dict[tuple[str, ...], int] = defaultdict(int)
         self._gauges: list[tuple[str, str, list[str], Reading]] = []
         self._counters: list[tuple[str, str, list[str], Reading]] = []
 
@@ -32,8 +32,8 @@ class Metrics:
         self._requests["deny" if code else "allow", code, rule] += 1
         self._latencies[bisect_left(_BUCKETS, seconds)] += 1
         self._seconds += seconds
-        self._bytes["request",] += request_bytes
-        self._bytes["response",] += response_bytes
+        self._request_bytes += request_bytes
+        self._response_bytes += response_bytes
 
     def reload(self, ok: bool) -> None:
         self._reloads["ok" if ok else "failed",] += 1
@@ -55,6 +55,9 @@ class Metrics:
     def counter(self, name: str, description: str, labels: list[str], read: Reading) -> None:
         self._counters.append((name, description, labels, read))
 
+    def _bytes(self) -> dict[tuple[str, ...], float]:
+        return {("request",): self._request_bytes, ("response",): self._response_bytes}
+
     def render(self) -> bytes:
         from prometheus_client import generate_latest
 
@@ -65,7 +68,7 @@ class Metrics:
 
         counters: list[tuple[str, str, list[str], Reading]] = [
             ("requests", "Requests finished.", ["decision", "code", "rule"], self._requests.copy),
-            ("bytes", "Body bytes from the sandbox and to it.", ["direction"], self._bytes.copy),
+            ("bytes", "Body bytes from the sandbox and to it.", ["direction"], self._bytes),
             ("policy_reloads", "Attempts to reload the policy.", ["result"], self._reloads.copy),
             ("tokens_minted", "Attempts to mint a token.", ["credential", "result"], self._mints.copy),
             *self._counters,

@@ -11,7 +11,7 @@ from mitmproxy import http
 
 from broker.chain import messages
 from broker.chain.inspection import Work
-from broker.chain.messages import CONTENT_LENGTH, MAX_HEAD_BYTES, READABLE_BYTES, Fields
+from broker.chain.messages import MAX_HEAD_BYTES, READABLE_BYTES, Fields
 from broker.chain.refusal import EventPosition, Refusal
 from broker.chain.spool import PIECE, Spool
 from broker.codes import Code, Denial
@@ -34,16 +34,7 @@ def _check(fields: Fields, reason: bytes = b"") -> None:
 
 
 class Delivery:
-    started = False  # the head has gone out
     _response: http.Response
-    _relay: "Relay | None" = None
-    _timer: asyncio.TimerHandle | None = None
-    _declared: int | None = None
-    _trailers: Fields | None = None
-    _live = _events = _whole = _ended = _paused = _has_body = False
-    _sent = _interim = 0
-    _position: EventPosition | None = None  # in an event stream that an error event can be added to
-    _judging = b""  # being scanned, and not yet among what is held
 
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
@@ -51,6 +42,15 @@ class Delivery:
         self._client = exchange.client
         self._lane = Lane(exchange.fail, self._throttle)
         self._held = Spool(exchange.chain.room, exchange.review.limits.spool_bytes)
+        self._judging = b""  # being scanned, and not yet among what is held
+        self.started = False  # the head has gone out
+        self._live = self._events = self._whole = self._ended = self._paused = self._has_body = False
+        self._sent = self._interim = 0
+        self._declared: int | None = None
+        self._trailers: Fields | None = None
+        self._relay: Relay | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._position: EventPosition | None = None  # in an event stream that an error event can be added to
 
     def on_head(self, response: http.Response) -> None:
         self._lane.add(step(self._head, response))
@@ -90,7 +90,7 @@ class Delivery:
 
     def _check_framing(self, status: int, values: dict[bytes, bytes], version: bytes) -> None:
         length = values.get(b"content-length")
-        if status < 100 or not version or (length is not None and not CONTENT_LENGTH.fullmatch(length)):
+        if status < 100 or not version or (length is not None and not messages.is_length(length)):
             raise Denial(Code.EGRESS_FAILED, "the response's status, version or Content-Length is malformed")
         if values.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
             raise Denial(Code.EGRESS_FAILED, "the response has a transfer coding other than chunked")

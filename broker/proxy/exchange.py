@@ -30,15 +30,6 @@ _FIRST_MESSAGE_SECONDS = 0.05
 class Exchange:
     """It is the `Receiver` for the sandbox's side."""
 
-    done = False
-    request_complete = False
-    forwarding: Forwarding | None = None
-    delivery: Delivery | None = None
-    on_done: Callable[[], None] | None = None
-    _admitted = False
-    _paused = False
-    _timer: asyncio.TimerHandle | None = None
-
     def __init__(
         self,
         gateway: Gateway,
@@ -53,6 +44,11 @@ class Exchange:
         self.client = client
         self.buffered = buffered  # the host takes whole responses only
         self.review = gateway.chain.open(flow, tunnel)
+        self.done = self.request_complete = self._admitted = self._paused = False
+        self.forwarding: Forwarding | None = None
+        self.delivery: Delivery | None = None
+        self.on_done: Callable[[], None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._reserved: dict[bool, Reservation] = {}
         self._lane = Lane(self.fail, self.throttle)
         self._grpc = self.review.request_inspection.grpc and flow.request.data.http_version == b"HTTP/2.0"

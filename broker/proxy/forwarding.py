@@ -25,21 +25,18 @@ _PIECES_IN_A_TURN = 8  # an upstream that reads as fast as we write must not kee
 class Forwarding:
     """It is the `ResponseReceiver` for the upstream's side, and hands the response to a `Delivery`."""
 
-    stream: UpstreamStream | None = None
-    _task: asyncio.Task[None] | None = None
-    _pieces: Iterator[bytes] | None = None
-    _next: bytes | None = None  # read ahead, so that the last piece can be sent together with the end
-    _attempts = 0
-    _streamed = 0
-    _kept = b""  # all that has been streamed, while that is little and unanswered
-    _uploaded = False
-    _heard = False
-
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
         self._review = exchange.review
         self._gateway = exchange.gateway
         self._delivery = exchange.delivery = Delivery(exchange)
+        self.stream: UpstreamStream | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._pieces: Iterator[bytes] | None = None
+        self._next: bytes | None = None  # read ahead, so that the last piece can leave together with the end
+        self._kept = b""  # all that has been streamed, while that is little and unanswered
+        self._attempts = self._streamed = 0
+        self._uploaded = self._heard = False
 
     def begin(self) -> None:
         review, gateway = self._review, self._gateway

@@ -30,23 +30,21 @@ class Http1Client:
         self._berth = berth
         self._receiver: ResponseReceiver | None = None
         self._used = False
+        self._reader = http1.Reader(requests=False)
 
     def open(self, receiver: ResponseReceiver) -> "Http1Client":
         self.available = False
         self._receiver = receiver
-        self._reader = http1.Reader(requests=False)  # a fresh one, which no earlier response can confuse
-        self._status = self._heads = 0
+        self._status = self._heads = self._reader.begun = 0
         self._heard = self._sent = False
         self._keep_alive = True
         self._fields: Fields = ()
         return self
 
     def request(self, outbound: Outbound, data: bytes, end: bool) -> None:
-        self._is_head = outbound.method == b"HEAD"
+        self._is_head, trailers = outbound.method == b"HEAD", outbound.trailers
         fields = [(b"Host", outbound.authority), *outbound.fields]
-        self._chunked = bool(outbound.trailers) or (
-            (bool(data) or not end) and not http1.declares_length(fields)
-        )
+        self._chunked = bool(trailers or ((data or not end) and not http1.declares_length(fields)))
         if self._chunked:
             fields = [*without(fields, (b"content-length",)), (b"Transfer-Encoding", b"chunked")]
         if (b"TE", b"trailers") in fields:
@@ -55,7 +53,7 @@ class Http1Client:
         self._sent = end
         if not end or len(data) > 16384:
             self.link.expect_early_answer()
-        self.link.write(head + (http1.chunk(data, end, outbound.trailers) if self._chunked else data))
+        self.link.write(head + (http1.chunk(data, end, trailers) if self._chunked else data))
 
     def send(self, data: bytes, end: bool = False, trailers: Fields | None = None) -> None:
         self._sent = end
@@ -69,8 +67,7 @@ class Http1Client:
         self.link.pause(paused)
 
     def cut(self) -> None:
-        if self._receiver:
-            self._reader.close()
+        self._reader.close()
         self._receiver, self.available = None, False
         self._berth.leave()
         self.link.abort()
@@ -136,7 +133,9 @@ class Http1Client:
 
     def _finish(self, receiver: ResponseReceiver, trailers: Fields | None, *, reusable: bool) -> None:
         if reusable and self._keep_alive and self._sent and not self.link.transport.is_closing():
-            self._reader.close()
+            if self._is_head:  # llhttp may be waiting for a body
+                self._reader.close()
+                self._reader = http1.Reader(requests=False)
             self._receiver, self.available, self._used = None, True, True
             self.link.pause(False)
             self._berth.rest()

@@ -35,22 +35,19 @@ class Link(asyncio.Protocol):
     """What arrives while no handler is attached waits for the next one."""
 
     transport: asyncio.Transport
-    congested = False
-    closing = False
-    patience = float(_LINGER_SECONDS)  # for a peer that reads nothing of what is left after `close`
-    alpn: str | None = None
-    _handler: Handler | None = None
-    tls: ssl.SSLObject | None = None
-    _on_secured: Callable[[Exception | None], None] | None = None
-    _waiting = b""
-    _clean: bool | None = None  # set once the input has ended
-    _paused = False
-    _socket_ended = False
-    _spare: socket.socket | None = None
-    _linger: asyncio.TimerHandle | None = None
 
     def __init__(self, made: "Callable[[Link], None] | None" = None) -> None:
         self._made = made
+        self.congested = self.closing = self._paused = self._socket_ended = False
+        self.patience = float(_LINGER_SECONDS)  # for a peer that reads nothing of what is left after `close`
+        self.tls: ssl.SSLObject | None = None
+        self.alpn: str | None = None
+        self._handler: Handler | None = None
+        self._on_secured: Callable[[Exception | None], None] | None = None
+        self._waiting = b""
+        self._clean: bool | None = None  # set once the input has ended
+        self._spare: socket.socket | None = None
+        self._linger: asyncio.TimerHandle | None = None
         self._gathered: list[bytes] = []
         self._gathered_size = 0
         self.on_lost: Callable[[], None] | None = None

@@ -43,12 +43,6 @@ class _Codec(Handler, Protocol):
 
 
 class Session:
-    tunnel: Tunnel | None = None
-    _codec: _Codec | None = None
-    _opening = b""
-    _exchanges = 0
-    _unwelcome: Denial | None = None
-
     def __init__(
         self, gateway: Gateway, authority: Authority, access: Access, link: Link, port: int | None = None
     ) -> None:
@@ -58,6 +52,10 @@ class Session:
         self._gateway = gateway
         self._authority = authority
         self._access = access
+        self.tunnel: Tunnel | None = None
+        self._codec: _Codec | None = None
+        self._unwelcome: Denial | None = None
+        self._opening, self._exchanges = b"", 0
         peer, own = (link.transport.get_extra_info(name) for name in ("peername", "sockname"))
         self._client = connection.Client(
             peername=peer[:2] if isinstance(peer, tuple) else ("", 0),

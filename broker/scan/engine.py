@@ -39,7 +39,7 @@ class Triggers:
             raise ValueError(str(error)) from None
 
     def hits(self, data: bytes | memoryview) -> list[tuple[int, int]]:
-        """(the expression's index, where it ends), in order."""
+        """(the expression's index, where it ends). Hyperscan promises no order."""
         hits: list[tuple[int, int]] = []
         try:
             with _SCRATCH:

@@ -1,17 +1,16 @@
 """Splits a gRPC body into its length-prefixed messages."""
 
-import re
 from collections.abc import Iterator
 
 from broker.scan.codings import decode_within, decoder_for
 from broker.scan.findings import DecodeError
 
 _PREFIX = 5
-_CONTENT_TYPE = re.compile(rb"application/grpc(?:[+;].*)?", re.IGNORECASE)
+_CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 
 
 def is_grpc(content_type: bytes) -> bool:
-    return _CONTENT_TYPE.fullmatch(content_type) is not None
+    return content_type[:17].lower() in _CONTENT_TYPES
 
 
 class MessageTooLarge(Exception):

@@ -17,7 +17,7 @@ _BEHIND = 64  # what an expression may look back on
 _WORTH_A_GATE = 8 * 1024
 
 
-def mask_of(**classes: str) -> bytes:
+def mask_of(classes: dict[str, str]) -> bytes:
     """A table for `bytes.translate` that maps each regex class to its name, and all else to a space."""
     table = bytearray(b" " * 256)
     for name, members in classes.items():
@@ -32,10 +32,10 @@ class Shape(Protocol):
     def may_start_in(self, data: bytes) -> bool:
         """False only if no region does. It spares making a mask."""
 
-    def find(self, data: bytes, mask: bytes, position: int, limit: int) -> tuple[list[bytes], int]:
+    def find(self, data: bytes, mask: bytearray, position: int, limit: int) -> tuple[list[bytes], int]:
         """The regions that lie from `position` to `limit`, and where the next one starts, or -1."""
 
-    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+    def extend(self, data: bytes, mask: bytearray, position: int) -> int:
         """The end of a region that is under way at `position`."""
 
     def cut(self, data: bytes, near: int) -> int:
@@ -76,7 +76,7 @@ class Run:
     def occurs_in(self, data: bytes) -> bool:
         return data.translate(self.table).find(self._needle) >= 0
 
-    def find(self, data: bytes, mask: bytes, position: int, limit: int) -> tuple[list[bytes], int]:
+    def find(self, data: bytes, mask: bytearray, position: int, limit: int) -> tuple[list[bytes], int]:
         needle, search, goes_on, whole = self._needle, mask.find, self._goes_on, []
         while (start := search(needle, position)) >= 0:
             position = search(_SPACE, start)
@@ -88,7 +88,7 @@ class Run:
             whole.append(data[start:position])
         return whole, start
 
-    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+    def extend(self, data: bytes, mask: bytearray, position: int) -> int:
         match = self._match(data, position)
         return match.end() if match else position
 
@@ -99,7 +99,7 @@ class Run:
 class Words:
     """The words around each `escape`, out to `context` bytes on either side."""
 
-    table = mask_of(w=r"!#-~\x80-\xff")
+    table = mask_of({"w": r"!#-~\x80-\xff"})
 
     def __init__(self, escape: str, marker: bytes, context: int) -> None:
         self._search = re.compile(escape.encode()).search
@@ -109,7 +109,7 @@ class Words:
     def may_start_in(self, data: bytes) -> bool:
         return True  # its layer has asked Hyperscan already
 
-    def find(self, data: bytes, mask: bytes, position: int, limit: int) -> tuple[list[bytes], int]:
+    def find(self, data: bytes, mask: bytearray, position: int, limit: int) -> tuple[list[bytes], int]:
         whole: list[bytes] = []
         while hit := self._search(data, position):
             start = max(position, mask.rfind(b" ", position, max(position, hit.start() - self._context)) + 1)
@@ -119,7 +119,7 @@ class Words:
             whole.append(data[start:position])
         return whole, -1
 
-    def extend(self, data: bytes, mask: bytes, position: int) -> int:
+    def extend(self, data: bytes, mask: bytearray, position: int) -> int:
         while (end := mask.find(b" ", position + self._context)) >= 0:
             # Any escape in the context, or whose own context would touch it, carries the region on.
             reach = mask.find(b" ", end + self._context + 1) if self._context else end
@@ -165,7 +165,9 @@ class Regions:
         if limit - position < 512 and not last:
             self._carry = data
             return
-        mask, opened = data.translate(shape.table) if self.open or shape.may_start_in(data) else b"", None
+        # A bytearray translates in half the time, copy included.
+        mask = bytearray(data if self.open or shape.may_start_in(data) else b"").translate(shape.table)
+        opened = None
         if self.open:
             start, position = position, shape.extend(data, mask, position)
             self.open = position > limit

@@ -61,7 +61,7 @@ def run_of(alphabet: Alphabet, shortest: int) -> Run:
     expression = rf"{one}*+(?:(?<={one}{{32}})(?:&#13;)?(?:{_BREAK})(?:[ \t]|\\t){{0,64}}+{one}++)*+"
     needle = b"a" * -(-shortest * 8 // alphabet.bits)
     series = re.compile(f"(?:,{one}{{{len(needle)},128}}+(?=,))++".encode())
-    table, gate = mask_of(a=alphabet.members), f"{one}{{{len(needle)}}}"
+    table, gate = mask_of({"a": alphabet.members}), f"{one}{{{len(needle)}}}"
     return Run(table, needle, re.compile(expression.encode()), set(b"\r\n\\&,"), series, gate)
 
 
@@ -126,6 +126,6 @@ ALL_JSON = JSON._replace(
 UTF16 = Escaping(
     "UTF-16",
     r"(?:[\t-~]\x00){7}",
-    Run(mask_of(a=r"\t-~", z=r"\x00"), b"az" * 7, re.compile(rb"\0?(?:[\t-~]\0)*+[\t-~]?")),
+    Run(mask_of({"a": r"\t-~", "z": r"\x00"}), b"az" * 7, re.compile(rb"\0?(?:[\t-~]\0)*+[\t-~]?")),
     lambda text: text.translate(None, b"\0"),
 )

@@ -37,8 +37,8 @@ CONTROLS = {
     "a scan's time limit": (FAILURE, "broker/scan/patterns.py", 'raise ScanError(f"the pattern {self.name!r} ran out of time") from None', "pass"),
     "headers as sent": (UNTOUCHED, "addons/substitute.py", 'without(data.headers.fields, (b"host",))', 'without(list(review.request_values.items()), (b"host",))'),
     "paths as sent": (UNTOUCHED, "addons/substitute.py", "path, fields = data.path,", 'path, fields = data.path.replace(b"//", b"/"),'),
-    "declared lengths": (UNTOUCHED, "addons/header_rules.py", 'name[:9] == b"x-egress-"', 'name == b"content-length"'),
-    "the same chain": (OFFLINE, "broker/authoring/offline.py", "        results = []\n", "        results, chain._request = [], []\n"),
+    "declared lengths": (UNTOUCHED, "addons/header_rules.py", "names = hop_by_hop(values)", 'names = hop_by_hop(values) | {b"content-length"}'),
+    "the same chain": (OFFLINE, "broker/authoring/offline.py", "        results = []\n", "        results, chain.stages.request = [], []\n"),
     "the same addresses": (OFFLINE, "broker/authoring/simulation.py", "if fixed is None else fixed", "if True else fixed"),
     "the same secrets": (OFFLINE, "broker/authoring/offline.py", "Value(secret, (secret,))", "Value(secret, ())"),
 }  # fmt: skip
