@@ -1,20 +1,24 @@
 """Detectors that are one regular expression: those that policy authors write, and the opt-in ones."""
 
 import contextlib
+import importlib
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from broker.scan import engine
 from broker.scan.findings import Finding, ScanError, fingerprint
 
 MAX_SOURCE = 2000
 MAX_UNROLLED = 250_000
+_MAX_COPIED = 4 * MAX_UNROLLED
 _LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its match
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 
-# Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression.
-_READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\x00")
+# Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression, and a
+# back-reference takes the flags of its group.
+_READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\(\?P=|\x00")
 
 
 class Pattern:
@@ -79,13 +83,12 @@ def author_pattern(name: str, source: str) -> Pattern:
 
     if len(source) > MAX_SOURCE:
         raise ValueError(f"a pattern may have up to {MAX_SOURCE} characters; split it into several")
-    if _unrolled(source) > MAX_UNROLLED:
-        raise ValueError(f"its counts in braces multiply to more than {MAX_UNROLLED}; make them smaller")
     if "\b" in source:
         raise ValueError(r"inside double quotes, YAML reads \b as a backspace; use single quotes")
     if regex.search(r"\[[^\]]*[^\x00-\x7f]|[^\x00-\x7f][?*+{]|\\[pP]\{", source):
         raise ValueError("patterns match UTF-8 bytes; write non-ASCII letters as a group, as in (ä|ö)+")
     try:
+        _check_size(source)
         pattern = Pattern(name, source, source if _is_common_syntax(source) else None)
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(
@@ -100,18 +103,41 @@ def author_pattern(name: str, source: str) -> Pattern:
     return pattern
 
 
-def _unrolled(source: str) -> int:
-    """About how many items `regex` makes of it, since that writes out the least count of each repeat."""
-    groups, last = [0], 0
-    for token, count in re.findall(r"(?s)(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{(\d+),?\d*\}|.)", source):
-        if token == "(":
-            groups.append(0)
-        elif count:
-            groups[-1] += last * max(0, int(count) - 1)
-        else:
-            last = groups.pop() if token == ")" and len(groups) > 1 else 1
-            groups[-1] += last
-    return sum(groups)
+def _check_size(source: str) -> None:
+    counted, copied = _unrolled(_parse(source))
+    if counted > MAX_UNROLLED:
+        raise ValueError(f"its counts in braces multiply to more than {MAX_UNROLLED}; make them smaller")
+    if copied > _MAX_COPIED:
+        raise ValueError(f"its nested repeats multiply to more than {_MAX_COPIED} items; nest fewer")
+
+
+def _parse(source: str) -> Any:
+    """With the private parser of `regex`, since any other would disagree on comments, spaces or sets."""
+    core: Any = importlib.import_module("regex._regex_core")
+    flags = 0
+    while True:
+        text = core.Source(source.encode())
+        info = core.Info(flags, text.char_type)
+        info.guess_encoding = core.ASCII
+        text.ignore_space = bool(info.flags & core.VERBOSE)
+        text.use_unicode_space(bool(info.flags & core.VERSION1))
+        try:
+            return core._parse_pattern(text, info)
+        except core._UnscopedFlagSet:  # it applies to what came before it too
+            flags = info.global_flags
+
+
+def _unrolled(node: Any) -> tuple[int, int]:
+    """Its items times their least counts, and about how many nodes `regex` makes of it.
+
+    That writes out the least count of each repeat and then one more, so even `+` doubles what it holds.
+    """
+    fields = (value for name, value in vars(node).items() if not name.startswith("_"))
+    members = (each if isinstance(each, list | tuple) else [each] for each in fields)
+    parts = [_unrolled(part) for member in members for part in member if hasattr(part, "get_firstset")]
+    least, is_set = getattr(node, "min_count", 0), type(node).__name__.startswith("Set")
+    counted = 1 if is_set or not parts else sum(count for count, _ in parts)
+    return counted * max(1, least), 1 + sum(copies for _, copies in parts) * (least + 1)
 
 
 def _is_common_syntax(source: str) -> bool:
