@@ -28,9 +28,10 @@ _RANGES = {
     Reach.PRIVATE: """10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24 192.88.99.0/24
         192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 240.0.0.0/4
         ::/0 2001::/23 2001:db8::/32 2002::/16 3fff::/20""",
-    # After the two link-local blocks: Alibaba, Azure, Oracle, AWS (with EKS pod identity) and Google.
+    # After the two link-local blocks: Alibaba, Azure and Oracle. In IPv6: AWS (with EKS pod identity),
+    # Google, Oracle, Akamai and Scaleway.
     Reach.LINK_LOCAL: """169.254.0.0/16 fe80::/10 100.100.100.200/32 168.63.129.16/32 192.0.0.192/32
-        fd00:ec2::/32 fd20:ce::254/128""",
+        fd00:ec2::/32 fd20:ce::254/128 fd00:c1::a9fe:a9fe/128 fd00:a9fe:a9fe::1/128 fd00:42::42/128""",
     Reach.NOT_A_HOST: "0.0.0.0/8 224.0.0.0/4 255.255.255.255/32 ::/128 ff00::/8",
 }
 REACH_OF_RANGE = sorted(  # the most specific first

@@ -140,6 +140,7 @@ def test_path_patterns_agree_with_a_naive_matcher_and_do_not_backtrack():
         (Reach.PRIVATE, "10.0.0.1 100.64.0.1 198.18.0.1 240.0.0.1 fc00::1 2001:db8::1 2001::1 ::7f00:1"),
         (Reach.PRIVATE, "64:ff9b::a00:1 ::ffff:10.0.0.1 ::ffff:8.8.8.8 2002:a00:1::"),
         (Reach.LINK_LOCAL, "169.254.169.254 fe80::1 fd00:ec2::254 100.100.100.200 ::ffff:169.254.169.254"),
+        (Reach.LINK_LOCAL, "fd00:c1::a9fe:a9fe fd00:a9fe:a9fe::1 fd00:42::42"),
         (Reach.NOT_A_HOST, "0.0.0.0 224.0.0.1 255.255.255.255 :: ff02::1"),
     ],
 )
