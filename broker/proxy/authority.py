@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from broker.policy.hosts import normalize_host
 from broker.proxy.certificates import PublicKey, SigningKey, new_ca, new_intermediate, new_key, new_leaf
 
+MAX_SESSIONS = 64  # for one host
 _DAY = 86400
 
 
@@ -67,9 +68,13 @@ class Authority:
         return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in self.chain)
 
     def context(self, host: str) -> ssl.SSLContext:
-        return self._context_on(host, int(time.time() // _DAY))  # a new leaf each day, long before expiry
+        day = int(time.time() // _DAY)  # a new leaf each day, long before expiry
+        # OpenSSL keeps 20,480 sessions of TLS 1.2 in each context, and `ssl` can neither stop nor flush that.
+        if self._context_on(host, day).session_stats()["number"] >= MAX_SESSIONS:
+            self._context_on.cache_clear()
+        return self._context_on(host, day)
 
-    def server_name(self, tls: ssl.SSLObject | None) -> str | None:
+    def server_name(self, tls: ssl.SSLObject) -> str | None:
         """The SNI of a finished handshake."""
         return self._server_names.pop(tls, None)
 

@@ -20,7 +20,8 @@ class OwnPorts:
             return False
         address = ip_address(host)
         address = wrapped_ipv4(address) or address
-        return any(
+        # A connection to 0.0.0.0 or :: goes to loopback.
+        return address.is_unspecified or any(
             address == bound or (bound.is_unspecified and is_local(address)) for bound in self._bound[port]
         )
 

@@ -91,12 +91,28 @@ def test_allow_client(start, upstream, api):
 def test_the_brokers_own_ports_are_out_of_reach(start, host):
     broker = start(policy_for(), host=host)
     ports = (broker.admin_port, broker.address[1])
-    names = [f"{name}:{port}" for name in ("api.test", "localhost", "127.1") for port in ports]
+    names = [f"{name}:{port}" for name in ("api.test", "localhost", "127.1", "0.0.0.0") for port in ports]
     broker.write_policy(policy_for(allow=[f"http://{name}" for name in names]))
     eventually(lambda: broker.metric('policy_reloads_total{result="ok"}'))
     for name in names:
         assert fetch(broker, name, path="/metrics", plain=True).code == "DESTINATION_DENIED"
         assert "broker's own" in broker.records()[-1]["planeReason"]
+
+
+def test_tls_sessions_do_not_pile_up(broker, api):
+    context = ssl.create_default_context(cafile=broker.ca)
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+
+    def shake_hands(session=None):
+        sock = tunnel(broker, api, tls=False)
+        with context.wrap_socket(sock, server_hostname="api.test", session=session) as tls:
+            assert Http1(tls, api).request().status == 200
+            return tls.session, tls.session_reused
+
+    first, _ = shake_hands()
+    for _ in range(authority_module.MAX_SESSIONS):
+        shake_hands()
+    assert not shake_hands(first)[1]
 
 
 def test_the_ca_is_made_once_and_only_its_public_part_is_shared(start, upstream, api, tmp_path):
