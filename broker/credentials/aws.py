@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Annotated, NamedTuple
-from urllib.parse import parse_qsl, unquote_to_bytes
+from urllib.parse import parse_qsl, quote, unquote_to_bytes
 
 import msgspec
 
@@ -27,12 +27,7 @@ _PRESIGNING = {
 }
 _REPLACED = {b"authorization", b"x-amz-date", b"x-amz-security-token", b"x-amz-content-sha256"}
 _UNSIGNED = (b"UNSIGNED-PAYLOAD", b"STREAMING-UNSIGNED-PAYLOAD-TRAILER")
-_PATH_AS_SENT = (
-    "s3",
-    "s3-outposts",
-    "s3-object-lambda",
-    "s3express",
-)  # the others normalise it and encode again
+_LIKE_S3 = ("s3", "s3-outposts", "s3-object-lambda", "s3express")
 
 
 class _Keys(msgspec.Struct, rename="pascal"):
@@ -125,7 +120,10 @@ def sign(
             return digest()
 
         def _normalize_url_path(self, path: str) -> str:
-            return path if intent.service in _PATH_AS_SENT else str(super()._normalize_url_path(path))
+            if intent.service not in _LIKE_S3:
+                return str(super()._normalize_url_path(path))
+            # S3 escapes the path afresh. An SDK has sent it that way, but curl leaves = and ( as they are.
+            return "/".join(quote(unquote_to_bytes(segment), safe="") for segment in path.split("/"))
 
     kept = [field for field in fields if field[0].lower() not in _REPLACED]
     path, _, query = intent.target.decode().partition("?")
@@ -137,7 +135,7 @@ def sign(
         lower = name.lower()
         if lower != b"date" and (lower in intent.headers or lower.startswith(b"x-amz-")):
             request.headers[lower.decode()] = text.decode()  # which adds to any of the same name
-    if intent.service in _PATH_AS_SENT or any(name.lower() == b"x-amz-content-sha256" for name, _ in fields):
+    if intent.service in _LIKE_S3 or any(name.lower() == b"x-amz-content-sha256" for name, _ in fields):
         request.headers["X-Amz-Content-SHA256"] = intent.payload.decode() or digest()
     secrets = ReadOnlyCredentials(value.key_id, value.secret.decode(), value.session_token or None)
     Signer(secrets, intent.service, intent.region).add_auth(request)

@@ -110,6 +110,12 @@ def test_a_stamp_signs_for_a_client_that_cannot(aws, server, api):
     assert server.objects == {"/b/k": b"content"}
 
 
+def test_an_s3_path_is_signed_as_s3_spells_it_and_leaves_as_it_came(aws, server, upstream, api):
+    path = "/b/day=1/a(1),%7e%c3%a9"
+    assert fetch(aws(), api, "PUT", path, signed(), b"content").status == 200
+    assert (upstream.seen[0].target, server.objects) == (path, {"/b/day=1/a(1),~é": b"content"})
+
+
 def test_temporary_keys_are_fetched_again_before_they_expire(aws, server, api, tmp_path):
     def offer(key_id, secret, seconds):
         server.keys[key_id] = (secret, SESSION + key_id)
