@@ -6,6 +6,7 @@ are pinned, and no flow that mitmproxy shows, saves or logs ever holds a secret.
 """
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -115,6 +116,8 @@ class StockHost:
         options = ctx.options
         stock_options.make_safe(options)
         stock_options.check(options)
+        # mitmproxy turns debug messages on, which mitmweb keeps, and those of botocore quote each signature.
+        logging.getLogger("botocore").setLevel(logging.INFO)
         if os.environ.get("SSLKEYLOGFILE") or os.environ.get("MITMPROXY_SSLKEYLOGFILE"):
             raise OptionsError("unset SSLKEYLOGFILE, or mitmproxy writes the sandbox's session keys to it")
         if os.environ.get("EGRESS_BROKER_TOKEN"):

@@ -71,6 +71,17 @@ def test_no_saved_or_printed_flow_holds_a_secret(start, upstream):
     assert "scrydon_secret_key" in broker.log
 
 
+def test_the_debug_log_holds_no_aws_signature(start, upstream, api):
+    aws = {"key_id": "AKID", "services": ["s3"], "regions": ["auto"]}
+    credential = {"from": {"env": "KEY"}, "hosts": ["api.test"], "aws": aws, "stamp": True}
+    policy = policy_for(upstream.port, credentials={"aws": credential})
+    broker = start(policy, "--set", "termlog_verbosity=debug", host="mitmdump")
+    assert fetch(broker, api).status == 200
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0
+    assert upstream.seen[0].headers["authorization"][-64:] not in broker.log
+
+
 @pytest.mark.parametrize(
     "change", [os.remove, lambda script: script.write_text("")], ids=["removed", "edited"]
 )
