@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Annotated, NamedTuple
 from urllib.parse import quote_plus, urlencode
@@ -12,6 +12,7 @@ import msgspec
 from broker.credentials import values
 from broker.credentials.values import Value
 from broker.policy.model import GitHubApp, OAuth2
+from broker.tool import retry_after
 
 _BACKDATED, _JWT_SECONDS = 60, 540  # GitHub advises the first for clock drift, and allows 600 ahead
 _MAX_DETAIL = 200
@@ -94,6 +95,15 @@ def token_from(provider: OAuth2 | GitHubApp, body: bytes, asked_at: float) -> Va
     if expires <= asked_at:
         raise ValueError("its token has expired already; check this machine's clock")
     return values.token("its token", text.strip(), expires)
+
+
+def pause_asked(fields: Mapping[bytes, bytes], now: float) -> float | None:
+    """In seconds. GitHub answers a spent rate limit with 403 and the time of its reset."""
+    reset = fields.get(b"x-ratelimit-reset", b"")
+    wait = retry_after({"retry-after": fields.get(b"retry-after", b"").decode("latin-1")})
+    if wait is None and fields.get(b"x-ratelimit-remaining") == b"0" and reset.isdigit():
+        return max(0, float(reset) - now)
+    return wait
 
 
 def refusal_detail(body: bytes, mask: Callable[[str], str]) -> str:

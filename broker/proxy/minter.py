@@ -126,12 +126,12 @@ class Minter:
         answer = await self._post(provider.token_url, request, snapshot)
         if answer.status not in (200, 201):
             detail = minting.refusal_detail(bytes(answer.body), snapshot.scanner.mask)
-            wait = answer.values.get(b"retry-after", b"")
+            wait = minting.pause_asked(answer.values, time.time())
             raise Denial(
                 Code.CONTEXT_INVALID,
                 f"{provider.token_url} answered {answer.status}{detail}",
-                lasting=answer.status < 500 and answer.status not in (408, 429) and not wait,
-                retry_after=int(wait[:9]) if wait.isdigit() else None,
+                lasting=answer.status < 500 and answer.status not in (408, 429) and wait is None,
+                retry_after=wait,
             )
         await asyncio.to_thread(
             slot.take_token, minting.token_from(provider, bytes(answer.body), asked_at), asked_at

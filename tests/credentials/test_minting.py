@@ -147,6 +147,22 @@ def test_a_failed_mint_denies_only_those_that_need_it(oauth, server, upstream, a
     assert upstream.seen[-1].headers["authorization"] == f"Bearer {KEY}"
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "wait"),
+    [
+        (503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, 3600),
+        (403, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "4102444800"}, 3600),
+        (403, {"X-RateLimit-Remaining": "9", "X-RateLimit-Reset": "4102444800"}, 0),
+    ],
+    ids=["a date", "GitHub's rate limit", "a refusal within that limit"],
+)
+def test_a_pause_that_the_token_endpoint_asks_for_is_kept(oauth, server, api, status, headers, wait):
+    server.override = Reply(b"", headers, status)
+    answer = fetch(oauth(), api, headers=MINTED)
+    assert answer.json()["metadata"]["retryable"] == bool(wait)
+    assert int(answer.headers.get("retry-after", 0)) == pytest.approx(wait, abs=60)
+
+
 def test_a_token_endpoint_that_hangs_stalls_no_others(oauth, server, api):
     server.wait, broker = threading.Event(), oauth(limits={"connect_timeout": "1s"})
     assert fetch(broker, api, headers=MINTED).code == "CONTEXT_INVALID"
