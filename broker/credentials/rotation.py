@@ -75,18 +75,14 @@ class Watcher:
         if self._credential.source.file:
             self._overdue_at = time.monotonic() + _FILE_SECONDS
         try:
-            raw = sources.read_raw(self._credential.source)
-            return raw, b"+" + raw
-        except ValueError as error:
-            return error, b"-" + str(error).encode(errors="replace")
+            raw = sources.attempt(self._credential.source)
         finally:
             self._overdue_at = math.inf
+        return raw, b"+" + raw if isinstance(raw, bytes) else b"-" + str(raw).encode(errors="replace")
 
     def _read(self, current: Reading) -> Reading:
-        (raw, mark), file = self._text(), self._credential.source.file
-        while (
-            file and mark != self._given and sources.can_be_reread(self._credential.source)
-        ):  # it may be half written
+        (raw, mark), source = self._text(), self._credential.source
+        while source.file and mark != self._given and sources.can_be_reread(source):  # it may be half written
             time.sleep(POLL_SECONDS)
             earlier, (raw, mark) = mark, self._text()
             if mark == earlier:

@@ -42,11 +42,15 @@ def read_secrets(credentials: Iterable[Credential], parent: ParentProxy | None) 
 
 def read_credential(credential: Credential) -> Value | None:
     """None if the credential is optional and has no value."""
+    return value_of(credential, attempt(credential.source))
+
+
+def attempt(source: Source) -> bytes | ValueError:
+    """What it gives or raises."""
     try:
-        raw = read_raw(credential.source)
+        return read_raw(source)
     except ValueError as error:
-        return value_of(credential, error)
-    return value_of(credential, raw)
+        return error
 
 
 def failure(credential: Credential, why: str) -> Denial:

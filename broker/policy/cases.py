@@ -68,9 +68,9 @@ class Case(Struct, frozen=True):
 
 
 def parse_status(value: str) -> int:
-    if readers.parse_count(value) not in range(200, 1000):
+    if (status := readers.parse_count(value)) not in range(200, 1000):
         raise ValueError(f"{value} is not a final status; write one from 200 to 999")
-    return readers.parse_count(value)
+    return status
 
 
 def parse_address(value: str) -> str:
@@ -78,21 +78,21 @@ def parse_address(value: str) -> str:
 
 
 def parse_repeat(value: str) -> int:
-    if not 1 <= readers.parse_count(value) <= MAX_REPEAT:
+    if not 1 <= (times := readers.parse_count(value)) <= MAX_REPEAT:
         raise ValueError(f"a request cannot be sent {value} times; give a number from 1 to {MAX_REPEAT:,}")
-    return readers.parse_count(value)
+    return times
 
 
 def _time(value: str) -> float:
-    if readers.parse_seconds(value) > MAX_DAYS * 86400:
+    if (seconds := readers.parse_seconds(value)) > MAX_DAYS * 86400:
         raise ValueError(f"this is too long to simulate; give at most {MAX_DAYS}d")
-    return readers.parse_seconds(value)
+    return seconds
 
 
 def _filler(value: str) -> int:
-    if readers.parse_size(value) > MAX_BODY:
+    if (size := readers.parse_size(value)) > MAX_BODY:
         raise ValueError(f"this body is too large to make up; give at most {MAX_BODY // GIB}GiB")
-    return readers.parse_size(value)
+    return size
 
 
 _CODES = {name: code.text for code in Code for name in (code.text, code.name)}

@@ -8,6 +8,7 @@ from broker.policy.model import Aws, GitHubApp, OAuth2
 from broker.policy.readers import Reader, choice, count, list_of, map_of, matching, section, string, text
 
 _SET_BY_THE_BROKER = ("grant_type", "client_id", "client_secret", "scope")
+_SECRET_KEYS = {"client_secret", "private_key", "secret_access_key", "session_token"}
 
 
 def _url(value: str) -> str:
@@ -24,12 +25,7 @@ def _parameter(name: str) -> str:
 
 
 def _is_free_of_secrets(node: Node) -> None:
-    for name in node.entries().keys() & {
-        "client_secret",
-        "private_key",
-        "secret_access_key",
-        "session_token",
-    }:
+    for name in node.entries().keys() & _SECRET_KEYS:
         raise node.entries()[name][0].invalid(
             "the secret is what `from` reads; remove this key, and name its place there", secret=True
         )

@@ -9,7 +9,7 @@ from mitmproxy import http
 from broker.chain.messages import without
 from broker.codes import Code, Denial
 from broker.credentials.placeholders import basic_credentials
-from broker.policy.addresses import Network, as_address, wrapped_ipv4
+from broker.policy.addresses import Network, as_address
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Access:
         own = (b"proxy-connection", b"proxy-authorization") if self.token else (b"proxy-connection",)
         headers.fields = tuple(without(headers.fields, own))
         if self.networks and (address := as_address(peer)):
-            mapped = getattr(address, "ipv4_mapped", None) and wrapped_ipv4(address)
+            mapped = getattr(address, "ipv4_mapped", None)
             if not any((mapped or address) in network for network in self.networks):
                 return Denial(Code.UNAUTHORIZED, f"the client {peer} is not in --allow-client")
         if self.token and not (len(offered) == 1 and hmac.compare_digest(_token_in(offered[0]), self.token)):

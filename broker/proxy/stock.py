@@ -27,6 +27,7 @@ from broker.chain.review import Tunnel
 from broker.chain.runner import Chain
 from broker.codes import Code, Denial
 from broker.observe.masking import startup_failure
+from broker.policy.addresses import all_loopback
 from broker.policy.hosts import join_authority, listen_address
 from broker.proxy import stock_layers, stock_options
 from broker.proxy.access import Access
@@ -147,7 +148,7 @@ class StockHost:
     async def running(self) -> None:
         # mitmproxy binds its port before it loads scripts, by default on every interface.
         server = ctx.master.addons.get("proxyserver")
-        if not all(stock_options.is_loopback(address[0]) for address in server.listen_addrs()):
+        if any(not all_loopback([address[0]]) for address in server.listen_addrs()):
             await server.servers.update([])
             await server.setup_servers()
         for host, port, *_ in server.listen_addrs():
@@ -162,7 +163,7 @@ class StockHost:
             _exit("stopping, since mitmproxy is unloading the chain and would go on as an open proxy")
 
     def client_connected(self, client: connection.Client) -> None:
-        if not self._gateway or not stock_options.is_loopback(client.peername[0]):
+        if not self._gateway or not all_loopback([client.peername[0]]):
             client.error = "the egress broker serves loopback only"
 
     def client_disconnected(self, client: connection.Client) -> None:

@@ -3,7 +3,7 @@
 from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
-from broker.policy.addresses import Reach, as_address, reach_of
+from broker.policy.addresses import all_loopback
 
 # Set at start, and refused if changed afterwards.
 _REQUIRED = {
@@ -58,10 +58,5 @@ def check(options: OptManager) -> None:
         raise OptionsError("only the regular proxy mode can be policed; choose a port with --listen-port")
     if len(options.scripts) != 1:
         raise OptionsError(f"another script cannot be used: {_BYPASSED}")
-    if options.listen_host != "localhost" and not is_loopback(options.listen_host):
+    if options.listen_host != "localhost" and not all_loopback([options.listen_host]):
         raise OptionsError("this host listens on loopback only; `egress-broker serve` can listen elsewhere")
-
-
-def is_loopback(host: str) -> bool:
-    address = as_address(host)
-    return address is not None and reach_of(address) is Reach.LOOPBACK
