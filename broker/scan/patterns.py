@@ -71,7 +71,7 @@ class Pattern:
         if hits is None or (hits and not self._reach):
             return [[0, len(data)]]
         stretches: list[list[int]] = []
-        for _, end in hits:
+        for _, end in sorted(hits):  # Hyperscan promises no order
             if not stretches or end - self._reach > stretches[-1][1]:
                 stretches.append([max(0, end - self._reach), 0])
             stretches[-1][1] = end + self._reach + _LOOKAHEAD
