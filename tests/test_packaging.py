@@ -1,26 +1,85 @@
 """The wheel holds everything that the product needs outside a checkout."""
 
-import os
+import json
+import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
+from pathlib import Path
 
-from tests.support.brokers import BIN, ROOT
+import pytest
+
+from tests.support.brokers import BIN, ROOT, clean_environment, eventually
+
+ISSUE = {"url": "https://github.com/a/b/issues/7"}
+PARSED = {"repository": "a/b", "number": 7}
+CLIENT = f"""
+import json
+from broker.client import Client, Run
+with Client("unix:control") as client:
+    print(json.dumps(client.call("github/parse", {ISSUE}, run=Run(["*"])).output))
+"""
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="calls need Linux")
 
 
-def test_the_demo_runs_from_the_wheel_alone(tmp_path):
-    subprocess.run([BIN / "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        names = set(wheel.namelist())
-    assert {
-        "addons/load.py",
-        *(str(file.relative_to(ROOT)) for file in ROOT.glob("policies/**/*.yaml")),
-    } <= names
-    script = "import broker.cli, broker.demo, addons; print(broker.demo.POLICY, addons.__file__); broker.cli.demo([])"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """That of an environment with the wheel and this one's dependencies, but no way to import from the clone."""
+    top = tmp_path_factory.mktemp("wheel")
+    subprocess.run([BIN / "hatchling", "build", "-t", "wheel", "-d", top], cwd=ROOT, check=True)
+    venv.create(top / "venv", symlinks=True)
+    site = next(top.glob("venv/lib/*/site-packages"))
+    with zipfile.ZipFile(next(top.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    # Python reads no .pth file in a folder that is added so, and the editable install is one.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return top / "venv/bin/python"
+
+
+@pytest.fixture
+def installed(python, tmp_path):
+    shutil.copytree(ROOT / "deploy/tools", tmp_path, dirs_exist_ok=True)
+    return lambda *arguments: subprocess.check_output(
+        [python, *arguments], cwd=tmp_path, env=clean_environment(), text=True
     )
-    assert [path.startswith(str(tmp_path)) for path in printed.split()[:2]] == [True, True]
-    assert "TOOL_VENDOR_DLP_BLOCKED" in printed
+
+
+def test_the_data_files_are_there(python, installed):
+    site = Path(installed("-c", "import broker; print(*broker.__path__)").strip()).parent
+    assert site.is_relative_to(python.parents[1])
+    needed = [ROOT / "addons/load.py", *ROOT.glob("policies/**/*.yaml")]
+    assert [file for file in needed if not (site / file.relative_to(ROOT)).exists()] == []
+
+
+def test_the_demo(installed):
+    assert "TOOL_VENDOR_DLP_BLOCKED" in installed("-m", "broker", "demo")
+
+
+@needs_linux
+def test_call(installed):
+    options = ["--tools", "tools.yaml", "--ledger", "calls.db", "--input", json.dumps(ISSUE)]
+    assert json.loads(installed("-m", "broker", "call", "github/parse", *options))["output"] == PARSED
+
+
+@needs_linux
+def test_host_and_its_client(python, installed, tmp_path):
+    options = [
+        "--control",
+        "unix:control",
+        "--tools",
+        "tools.yaml",
+        "--ledger",
+        "calls.db",
+        "--audit",
+        "audit.jsonl",
+    ]
+    with subprocess.Popen(
+        [python, "-m", "broker", "host", *options], cwd=tmp_path, env=clean_environment()
+    ) as host:
+        try:
+            eventually(lambda: (tmp_path / "control").exists() or host.poll())
+            assert json.loads(installed("-c", CLIENT)) == PARSED
+        finally:
+            host.kill()
