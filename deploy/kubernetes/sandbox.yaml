@@ -1,5 +1,5 @@
 # One sandbox and its broker. They are separate pods, because a NetworkPolicy cannot tell the containers of one apart.
-# Your network plugin must enforce NetworkPolicy. docs/sidecar.md has the commands that make the secrets named here.
+# Your network plugin must enforce NetworkPolicy. docs/running.md has the commands that make the secrets named here.
 apiVersion: v1
 kind: Namespace
 metadata:
