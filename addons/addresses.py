@@ -16,7 +16,8 @@ class Addresses:
     def request(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
         target, terms = review.allowed()
-        review.snapshot.judge.addresses(flow.request.data.method.decode(), target, terms, review.addresses)
+        for method in (flow.request.data.method.decode(), *review.overrides):
+            review.snapshot.judge.addresses(method, target, terms, review.addresses)
         for address in review.addresses:
             if self._is_own(address, target.port):
                 raise Denial(Code.DESTINATION_DENIED, f"port {target.port} of {address} is the broker's own")

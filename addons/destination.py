@@ -5,7 +5,9 @@ from functools import lru_cache
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
+from broker.policy import overrides
 from broker.policy.hosts import DEFAULT_PORTS, Target, split_authority
+from broker.policy.model import Terms
 
 
 class Destination:
@@ -18,14 +20,55 @@ class Destination:
         except ValueError as error:
             raise Denial(Code.DESTINATION_DENIED, f"the destination is unclear: {error}") from None
         data.scheme, data.host, data.port = target.scheme.encode(), target.host, target.port
-        snapshot, method = review.snapshot, data.method.decode()
-        if snapshot.bindings.emulated:
-            review.emulated = snapshot.bindings.emulated_at(method, target)
-        judge = snapshot.judge.not_denied if review.emulated else snapshot.judge.request
-        terms = review.terms = judge(method, target)
+        bindings, method = review.snapshot.bindings, data.method.decode()
+        if bindings.emulated:
+            review.emulated = bindings.emulated_at(method, target)
+        terms = review.terms = _judge(review, method, target)
         review.rule, review.limits = terms.rules[0].id if terms.rules else "", terms.limits
-        if not terms.rules and not review.emulated:
-            review.would_deny(Code.EGRESS_DENIED)
+        if method == "POST" and review.snapshot.judge.minds_methods:
+            _judge_overrides(review, data.path.partition(b"?")[2])
+
+
+def _judge(review: Review, method: str, target: Target) -> Terms:
+    if review.emulated:
+        return review.snapshot.judge.not_denied(method, target)
+    terms = review.snapshot.judge.request(method, target)
+    if not terms.rules:
+        review.would_deny(Code.EGRESS_DENIED)
+    return terms
+
+
+def _judge_overrides(review: Review, query: bytes) -> None:
+    review.overrides = ()
+    if query:
+        _Overrides(review, overrides.FORM).judge(query, last=True)
+    if syntax := overrides.syntax_of(review.request_values.get(b"content-type", b"")):
+        review.inspect_request(_Overrides(review, syntax))
+
+
+class _Overrides:
+    """The rules must also allow each method that a POST asks to be taken for."""
+
+    def __init__(self, review: Review, syntax: overrides.Syntax) -> None:
+        self._review = review
+        self._search = overrides.OverrideSearch(syntax)
+
+    def judge(self, data: bytes, *, last: bool = False) -> None:
+        review = self._review
+        for method in sorted(self._search.feed(data, last=last).difference(review.overrides)):
+            review.overrides += (method,)
+            try:
+                _judge(review, method, review.allowed()[0])
+            except Denial as denial:
+                denial.reason += ", which the field _method may ask for"
+                raise
+
+    def feed(self, data: bytes) -> int:
+        self.judge(data)
+        return 0
+
+    def finish(self) -> None:
+        self.judge(b"", last=True)
 
 
 def _target(review: Review, data: http.RequestData) -> Target:

@@ -16,7 +16,11 @@ from broker.chain.messages import (
 
 # An upstream is offered only encodings that can be scanned as they stream.
 _STREAMABLE = (b"gzip", b"deflate", b"br", b"identity")
-_OFFERS = {b"accept-encoding": _STREAMABLE, b"grpc-accept-encoding": (b"gzip", b"deflate", b"identity")}
+_OFFERS = {
+    b"accept-encoding": _STREAMABLE,
+    b"connect-accept-encoding": _STREAMABLE,
+    b"grpc-accept-encoding": (b"gzip", b"deflate", b"identity"),
+}
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 # What the broker answers when it is the last hop that Max-Forwards allows. It reflects no request.
 _AS_LAST_HOP = {b"OPTIONS": 200, b"TRACE": 501}

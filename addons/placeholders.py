@@ -9,6 +9,7 @@ from broker.chain.messages import Fields
 from broker.credentials import placeholders
 from broker.credentials.placeholders import BodySearch, Spot
 from broker.policy.bindings import is_for, out_of_scope
+from broker.policy.model import Credential
 
 MAX_IN_BODY = 10_000
 
@@ -29,7 +30,7 @@ class Placeholders:
 
         # A secret of another length would break the framing of these.
         inspection = review.request_inspection
-        fixed = inspection.encoded and (inspection.grpc or b"aws-chunked" in inspection.encoding.lower())
+        fixed = inspection.encoded and (inspection.framed or b"aws-chunked" in inspection.encoding.lower())
         review.escape = (
             None if fixed else placeholders.escape_for(review.request_values.get(b"content-type", b""))
         )
@@ -37,8 +38,12 @@ class Placeholders:
             review.inspect_request(_Body(review))
 
     def request(self, flow: http.HTTPFlow) -> None:
+        review = review_of(flow)
         if trailers := flow.request.data.trailers:
-            _deny_in_trailers(review_of(flow), trailers.fields)
+            _deny_in_trailers(review, trailers.fields)
+        for method in review.overrides:
+            for credential in review.wanted.values():
+                _check_scope(review, credential, method, ", which the field _method may ask for")
 
 
 def _deny_in_trailers(review: Review, fields: Fields) -> None:
@@ -65,10 +70,8 @@ def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
         raise Denial(
             Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} is not for {target.origin}{hint}"
         )
-    if (credential.methods or credential.paths) and (
-        why := out_of_scope(credential, review.flow.request.method, target)
-    ):
-        raise Denial(Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {name!r} {why}{hint}")
+    if credential.methods or credential.paths:
+        _check_scope(review, credential, review.flow.request.method, hint)
     if credential.auth.isdisjoint(placements):
         permitted = ", ".join(sorted(credential.auth))
         hint += "; presign with Signature Version 4" * (placements == ("query:AWSAccessKeyId",))
@@ -77,6 +80,11 @@ def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
             f"credential {name!r} is in {placements[0]}, and its auth is [{permitted}]{hint}",
         )
     review.wanted[name] = credential
+
+
+def _check_scope(review: Review, credential: Credential, method: str, hint: str) -> None:
+    if why := out_of_scope(credential, method, review.allowed()[0]):
+        raise Denial(Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {credential.name!r} {why}{hint}")
 
 
 class _Body:

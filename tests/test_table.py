@@ -29,6 +29,7 @@ from tests.support.upstream import CA, Reply, Upstream, _encode
 
 BEARER = {"Authorization": "Bearer scrydon_secret_key"}
 JSON = {"Content-Type": "application/json"}
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 GZIP = {"Content-Encoding": "gzip"}
 ALL_BYTES = bytes(range(256))
 key, token = KEY.encode(), TOKEN.encode()
@@ -67,6 +68,7 @@ def policy(port, plain_port):
                 "hosts": ["api.test"],
                 "auth": ["basic", "header:X-Api-Key", "query:key", "path", "body"],
             },
+            "poster": {"from": {"env": "KEY"}, "hosts": ["api.test"], "methods": ["POST"]},
             "absent": {"from": {"env": "NOT_SET"}, "hosts": ["api.test"], "optional": True},
         },
         headers={"forbid": ["x-debug-*"], "permit": ["x-forwarded-proto"]},
@@ -121,6 +123,12 @@ def gzip_named(name):
     return member[:3] + b"\x08" + member[4:10] + name + b"\0" + member[10:]
 
 
+def framed(message, flags=1):
+    return bytes([flags]) + len(message).to_bytes(4) + message
+
+
+GRPC_WEB = {"Content-Type": "application/grpc-web+proto", "grpc-encoding": "gzip"}
+CLEAN_MESSAGES = framed(gzip.compress(b"hello")) + framed(b"grpc-status: 0\r\n", 0x80)
 PLAIN = {"plain": True}
 CASES = [
     # Destinations
@@ -135,6 +143,12 @@ CASES = [
     Case("unlisted method", "EGRESS_DENIED", "PUT", host="paths.test", path="/v1/x/issues"),
     Case("dot segment", "DESTINATION_DENIED", host="paths.test", path="/v1/x/issues/%2e%2e/secrets"),
     Case("deny by method", "DESTINATION_DENIED", "DELETE"),
+    post("method in a query", "DESTINATION_DENIED", b"", path="/?a=1&_method=delete"),
+    post("method in a form", "DESTINATION_DENIED", b"a=1&%5Fmethod=DELETE", FORM),
+    post("method in compressed JSON", "DESTINATION_DENIED", gzip.compress(b'{"_method": "DELETE"}'), JSON | GZIP),
+    post("allowed method in a form", None, b"_method=put&a=1", FORM, check=lambda s, a: s.body == b"_method=put&a=1"),
+    post("method that is only quoted", None, json.dumps({"a": 'x?_method=DELETE {"_method": "DELETE"}'}).encode(), JSON),
+    post("method beyond a credential's", "CREDENTIAL_PLACEMENT_DENIED", b"_method=PUT", {"Authorization": "Bearer scrydon_secret_poster"}),
     Case("deny by another reading", "DESTINATION_DENIED", path="//%41dmin%2fusers"),
     Case("one private address of two", "DESTINATION_DENIED", host="private.test"),
     Case("Host fronts for another", "DESTINATION_DENIED", headers={"Host": "denied.test"}),
@@ -223,6 +237,7 @@ CASES = [
     post("placeholder as text", None, b"scrydon_secret_any scrydon_secret_x", path="/chat", check=lambda s, a: s.body == b"scrydon_secret_any scrydon_secret_x"),
     Case("unknown placeholder", "UNKNOWN_CREDENTIAL_PLACEHOLDER", headers={"Authorization": "Bearer scrydon_secret_x"}),
     Case("longest match", "UNKNOWN_CREDENTIAL_PLACEHOLDER", headers={"Authorization": "Bearer scrydon_secret_key2"}),
+    Case("padded inside Basic", "CREDENTIAL_PLACEMENT_DENIED", headers={"Authorization": basic("....scrydon_secret_key:x")}),
     Case("unknown inside Basic", "UNKNOWN_CREDENTIAL_PLACEHOLDER", headers={"Authorization": basic("u:scrydon_secret_x")}),
     Case("optional and unset", "UNKNOWN_CREDENTIAL_PLACEHOLDER", headers={"Authorization": "Bearer scrydon_secret_absent"}),
     post("unknown in the body", "UNKNOWN_CREDENTIAL_PLACEHOLDER", b"scrydon_secret_x"),
@@ -249,6 +264,7 @@ CASES = [
     post("token in deflate", "DLP_BLOCKED", zlib.compress(token), {"Content-Encoding": "deflate"}),
     post("token in brotli", "DLP_BLOCKED", brotli.compress(token * 9), {"Content-Encoding": "br"}),
     post("token in zstd", "DLP_BLOCKED", zstd.compress(token * 9), {"Content-Encoding": "zstd"}),
+    post("token in a Connect message", "DLP_BLOCKED", framed(brotli.compress(token * 9)), {"Connect-Content-Encoding": "br"}),
     post("token in two layers", "DLP_BLOCKED", brotli.compress(gzip.compress(token)), {"Content-Encoding": "gzip, br"}),
     post("bound secret, to its own host", "DLP_BLOCKED", key),
     post("bound secret in base64", "DLP_BLOCKED", base64.b64encode(b"x" + key)),
@@ -299,6 +315,11 @@ CASES = [
     returns("echo in gzip", "RESPONSE_SECRET_BLOCKED", gzip.compress(key * 3), GZIP),
     returns("echo in gzip's file name", "RESPONSE_SECRET_BLOCKED", gzip_named(key), GZIP),
     returns("echo in brotli", "RESPONSE_SECRET_BLOCKED", brotli.compress(key * 9), {"Content-Encoding": "br"}),
+    returns("echo in a gRPC-Web message", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9)), GRPC_WEB),
+    returns("echo in gRPC-Web's trailers", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9), 0x81), GRPC_WEB),
+    returns("echo at the end of a Connect stream", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9), 3), {"Connect-Content-Encoding": "gzip"}),
+    returns("echo in gRPC-Web as text", "RESPONSE_SECRET_BLOCKED", base64.b64encode(framed(gzip.compress(key * 9))), GRPC_WEB),
+    Case("clean gRPC-Web", None, reply=Reply(CLEAN_MESSAGES, GRPC_WEB), check=lambda s, a: a.body == CLEAN_MESSAGES),
     returns("echo in zstd", "RESPONSE_SECRET_BLOCKED", zstd.compress(key * 9), {"Content-Encoding": "zstd"}),
     returns("echo under report", "RESPONSE_SECRET_BLOCKED", key, path="/report"),
     returns("shape under report", None, token, path="/report"),
@@ -423,7 +444,9 @@ def test_offline_equals_live(case, tmp_path):
 
     origin = f"http://{case.host}:8080" if case.options == PLAIN else f"https://{case.host}:8443"
     request = Request(origin + case.path, case.method, text(case.headers), case.body or b"")
-    offline = Offline(load_policy(tmp_path / "policy.yaml"), secrets={"key": key, "any": AWKWARD.encode()})
+    offline = Offline(
+        load_policy(tmp_path / "policy.yaml"), secrets={"key": key, "poster": key, "any": AWKWARD.encode()}
+    )
     ((outcome,),) = offline.run([Step(request, Response(reply.status, text(reply.headers), reply.body))])
     assert outcome.verdict == (Code[case.code].text if case.code else "allow")
     assert bool(outcome.received) == (case.code is None or case.reply is not None)

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from broker.codes import Code, Denial
-from broker.scan.codings import Decoder, decoder_for
+from broker.scan.codings import Decoder, decoder_for, is_prompt
 from broker.scan.findings import DecodeError
-from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc
+from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc, message_encoding
 
 type Work = Iterator[object]  # None to let others have a turn, or a future to wait for
 
@@ -63,9 +63,10 @@ class Inspection:
         self.posts: list[Post] = []
         self.encoding = values.get(b"content-encoding", b"")
         self.grpc = is_grpc(values.get(b"content-type", b""))
-        self.encoded = self.grpc or self.encoding != b""
+        self._message_encoding = message_encoding(values)
+        self.framed = self.grpc or self._message_encoding != b""  # it is judged message by message
+        self.encoded = self.framed or self.encoding != b""
         self.is_plain = not self.encoding or self.encoding.strip().lower() in (b"", b"identity")
-        self._values = values
         self._outbound = outbound
         # Limits on the bytes as sent, on what they decode to, and on one gRPC message.
         self.most_sent = self.most_decoded = math.inf
@@ -87,11 +88,7 @@ class Inspection:
     @property
     def held_whole(self) -> bool:
         """Nothing will be cleared before the end."""
-        try:
-            decoder = None if self.is_plain else self._decoder or decoder_for(self.encoding)
-        except DecodeError:  # which the first byte of the body will raise
-            return False
-        return decoder is not None and not decoder.prompt
+        return not (self.is_plain or is_prompt(self.encoding))
 
     def feed(self, data: bytes) -> Work:
         first = not self.size
@@ -130,10 +127,10 @@ class Inspection:
     def _set_up(self) -> None:
         self._decoder = decoder_for(self.encoding)
         self._checkpoints = deque()
-        if self.grpc:
+        if self.framed:
             if self._decoder:
-                raise DecodeError("gRPC has no Content-Encoding")
-            self._messages = GrpcMessages(self._values.get(b"grpc-encoding", b""), self.largest_message)
+                raise DecodeError("a stream of messages has no Content-Encoding")
+            self._messages = GrpcMessages(self._message_encoding, self.largest_message)
 
     def _feed_messages(self, messages: GrpcMessages, data: bytes) -> Work:
         for frame, content in messages.feed(data):
@@ -151,7 +148,7 @@ class Inspection:
         """
         yield from self._offer(data, True, self._outbound)
         binary = data.rstrip(_TEXT)
-        position = self.size - len(data)
+        position, clears = self.size - len(data), not (self._outbound or self.held_whole)
         for part in (binary, data[len(binary) :]):
             if not part:
                 continue
@@ -159,7 +156,7 @@ class Inspection:
             for piece in decoder.feed(part):
                 yield from self._feed_content(piece, self._outbound)
             position += len(part)
-            if decoder.prompt and not self._outbound and (part is binary or self.decoded > before):
+            if clears and (part is binary or self.decoded > before):
                 if self._checkpoints and self._checkpoints[-1][1] == self.decoded:
                     self._checkpoints.pop()
                 self._checkpoints.append((position, self.decoded))

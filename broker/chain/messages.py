@@ -26,7 +26,7 @@ _HOP_BY_HOP = set(
     b"proxy-connection proxy-authorization proxy-authenticate".split()
 )
 # Naming these in Connection must not strip them, or the next hop would read the body another way.
-_ESSENTIAL = STRUCTURAL | {b"grpc-encoding"}
+_ESSENTIAL = STRUCTURAL | {b"grpc-encoding", b"connect-content-encoding"}
 
 
 class BodyUnavailable(RuntimeError):

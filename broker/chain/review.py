@@ -77,6 +77,7 @@ class Review:
     target: Target | None = None
     terms: Terms | None = None
     rule: str = ""
+    overrides: tuple[str, ...] = ()  # the methods that a POST asks to be taken for
     has_effect: bool = False  # though its method may be a safe one
     hops: int = 0  # redirects that led here
     delay: float = 0.0  # seconds to wait, under `rate`

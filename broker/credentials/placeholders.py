@@ -20,6 +20,7 @@ _LONGEST_NAME = 101  # one more than a credential's name, so that a longer one i
 _BEFORE_BEARER = re.compile(rb"(?i:bearer|token) +")
 _BEFORE_KEY_ID = re.compile(rb"AWS4-HMAC-SHA256 +Credential=")
 _AUTHORIZATION = len(b"authorization")  # Basic hides a placeholder in base64
+_IN_HALF_OF_BASIC = ("part of a Basic user or password", "header:authorization")
 _WORTH_A_GATE = 16 * 1024
 
 type Escape = Callable[[bytes], bytes]
@@ -164,8 +165,15 @@ class Finder:
             start = signed[0] + lookup(self.name_of(match), ("sigv4", "header:authorization"))
             value = value[match.end() :]
         elif not self.may_be_in(value) and self.expression.search(pair := basic_credentials(value) or b""):
-            return value[:6] + base64.b64encode(self.fill(pair, ("basic",), lookup))
+            return value[:6] + base64.b64encode(self._fill_pair(pair, lookup))
         return start + self.fill(value, ("header:" + lower.decode(),), lookup)
+
+    def _fill_pair(self, pair: bytes, lookup: Lookup) -> bytes:
+        """With padding before it, a secret could be cut short by a server that quotes only so much."""
+        return b":".join(
+            self.fill(half, ("basic",) if self.expression.fullmatch(half) else _IN_HALF_OF_BASIC, lookup)
+            for half in pair.split(b":", 1)
+        )
 
 
 class Spot(NamedTuple):

@@ -14,7 +14,7 @@ from broker.codes import Code, Denial
 from broker.policy import paths
 from broker.policy.addresses import Reach, as_address, reach_of, wrapped_ipv4
 from broker.policy.hosts import Target
-from broker.policy.model import Limits, Policy, Rule, Terms
+from broker.policy.model import Credential, Limits, Policy, Rule, Terms
 
 FORBIDDEN_HEADERS = (
     *("proxy-*", "x-egress-*", "forwarded", "via", "x-forwarded-*", "x-real-ip"),
@@ -90,6 +90,8 @@ class Judge:
         self._rules_for = lru_cache(2048)(self._find_rules)
         self._terms_of = lru_cache(2048)(self._merge)
         self._vetted = lru_cache(2048)(self._vet)
+        scoped: list[Rule | Credential] = [*policy.allow, *policy.deny, *policy.credentials.values()]
+        self.minds_methods = any(each.methods is not None for each in scoped)
         self._harmless: set[bytes] = set()
 
     def request(self, method: str, target: Target) -> Terms:

@@ -16,6 +16,7 @@ from broker.scan.gitpack import GitPack
 from broker.scan.members import BITE, Expander, Inflater, Member, zstd
 
 LONGEST_SIGNATURE = 30
+_MOST_MEMORY = 2**27  # as zstd has by default
 ATTEMPT_COST = 64  # in bytes, for a signature that leads nowhere
 
 
@@ -59,15 +60,29 @@ def _zlib(_: bytes) -> Member:
     return Inflater(15)
 
 
+def _opaque(_: bytes) -> Member:
+    raise Opaque
+
+
+def _lzma(_: bytes) -> Member:
+    return Expander(lzma.LZMADecompressor(memlimit=_MOST_MEMORY))
+
+
+_ZSTD = r"\x28\xb5\x2f\xfd"
 _ODD = "[" + "".join(f"\\x{flags:02x}" for flags in range(1, 128, 2)) + "]"
 FORMATS = (
     Format("gzip", r"\x1f\x8b\x08[\x00-\x1f]", 4, lambda _: Inflater(31, salvage=True)),
     _zip(r"[\x00-\x7f]", r"\x08\x09\x0e\x62"),
     _zip(_ODD, r"\x00\x0c\x5d\x5f\x63"),
     Format("git pack", r"PACK\x00\x00\x00[\x02\x03]", 8, lambda _: GitPack()),
-    Format("zstd", r"\x28\xb5\x2f\xfd", 4, lambda _: Expander(zstd.ZstdDecompressor())),
+    # These come before the plain signature. `zstd --long` can ask for a window, or a single segment,
+    # of over 128 MiB (RFC 8878 3.1.1.1).
+    Format("zstd", rf"{_ZSTD}[\x00\x04\x80\x84\xc0\xc4][\x90\x98\xa0\xa8]", 6, _opaque),
+    Format("zstd", rf"(?s){_ZSTD}[\xa0\xa4]...[\x08-\x7f]", 9, _opaque),
+    Format("zstd", _ZSTD, 4, lambda _: Expander(zstd.ZstdDecompressor())),
     Format("bzip2", r"BZh[1-9]1AY&SY", 10, lambda _: Expander(bz2.BZ2Decompressor())),
-    Format("xz", r"\xfd7zXZ\x00\x00", 7, lambda _: Expander(lzma.LZMADecompressor(memlimit=2**27))),
+    Format("xz", r"\xfd7zXZ\x00\x00", 7, _lzma),
+    Format("lzma", r"(?s)\x5d\x00\x00..\xff{8}", 13, _lzma),  # as xz writes it, with no size
     Format("zlib", r"\x78[\x01\x9c\xda]", 2, _zlib),
     # The fourth zlib header is "x^", which is also mathematics.
     *(Format("zlib", r"x\^" + r"[\t-~]" * text + r"[^\t-~]", text + 3, _zlib) for text in range(8)),
@@ -121,7 +136,7 @@ class Unpacker:
                 return len(data)
             offset = len(data)
         except DecodeError as error:
-            if name == "xz" and "Memory usage limit" in str(error):
+            if name in ("xz", "lzma") and "Memory usage limit" in str(error):
                 yield name, None
         if name == "zlib":  # a repeating pattern would otherwise be tried again from each repeat
             self._no_zlib_before = offset

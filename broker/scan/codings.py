@@ -13,10 +13,6 @@ MAX_STACKED = 4
 
 
 class Decoder(Protocol):
-    # Whether everything that the input so far can reveal has come out. A zstd block decodes to
-    # nothing until it is whole, though its literals are there to read.
-    prompt: bool
-
     def feed(self, data: bytes) -> Iterator[bytes]: ...
 
     def finish(self) -> None:
@@ -26,8 +22,7 @@ class Decoder(Protocol):
 class _Members:
     """One member after another. `open` is given the first byte of each."""
 
-    def __init__(self, open: Callable[[int], Member], *, prompt: bool = True, single: bool = False) -> None:
-        self.prompt = prompt
+    def __init__(self, open: Callable[[int], Member], *, single: bool = False) -> None:
         self._open = open
         self._single = single
         self._member: Member | None = None
@@ -59,12 +54,10 @@ def _deflate() -> Decoder:
 
 def _zstd() -> Decoder:
     window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}  # 8 MiB, as RFC 9659 has it
-    return _Members(lambda _: Expander(zstd.ZstdDecompressor(options=window)), prompt=False)
+    return _Members(lambda _: Expander(zstd.ZstdDecompressor(options=window)))
 
 
 class _Brotli:
-    prompt = True
-
     def __init__(self) -> None:
         self._stream = brotli.Decompressor()
         self._started = False
@@ -85,8 +78,6 @@ class _Brotli:
 
 class _AwsChunked:
     """S3 uploads repeat HTTP's chunked framing inside the body, so the HTTP parser can undo it."""
-
-    prompt = False
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -114,8 +105,6 @@ class _AwsChunked:
 
 
 class _Stacked:
-    prompt = False
-
     def __init__(self, outer: Decoder, inner: Decoder) -> None:
         self._outer, self._inner = outer, inner
         self._between = self._out = 0
@@ -145,10 +134,23 @@ _DECODERS: dict[str, Callable[[], Decoder]] = {
 }
 
 
+def _names(content_encoding: bytes) -> list[str]:
+    names = (name.strip() for name in content_encoding.decode("latin-1").split(","))
+    return [name for name in names if name.lower() not in ("", "identity")]
+
+
+def is_prompt(content_encoding: bytes) -> bool:
+    """Whether its decoder gives out all that the input so far can reveal.
+
+    A zstd block decodes to nothing until it is whole, though its literals are there to read.
+    """
+    names = _names(content_encoding)
+    return len(names) < 2 and all(name.lower() in ("gzip", "x-gzip", "deflate", "br") for name in names)
+
+
 def decoder_for(content_encoding: bytes) -> Decoder | None:
     """The decoder for a Content-Encoding value, or None if the content is as it is."""
-    names = [name.strip() for name in content_encoding.decode("latin-1").split(",")]
-    names = [name for name in names if name.lower() not in ("", "identity")]
+    names = _names(content_encoding)
     if len(names) > MAX_STACKED:
         raise DecodeError(f"more than {MAX_STACKED} encodings are stacked")
     decoder = None

@@ -107,7 +107,8 @@ def _is_aws_secret(match: re.Match[bytes]) -> bool:
 
 
 _STAND_IN = re.compile(
-    rb"(?i)[a-z_-]*(?:pass|pwd|pw|secret|change|test|dummy|sample)[a-z_-]*\d{0,4}!?|postgres\w*"
+    rb"(?i)[a-z_-]*(?:pass|secret|change|test|dummy|sample)[a-z_-]*\d{0,4}!?|postgres\w*"
+    rb"|(?-i:[A-Z]?[a-z_-]*[Pp]w[a-z_-]*|[A-Z_-]*PW[A-Z_-]*)\d{0,4}!?"  # random letters often hold these two
     rb"|.*(?:[<>{}\[\]()$*]|%[sdv(]|\.\.\.|scrydon_secret_).*"
 )
 

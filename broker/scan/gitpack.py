@@ -16,7 +16,10 @@ _LARGEST_KEPT = 4 * 2**20
 _ALL_KEPT = 16 * 2**20
 _OVERHEAD = 512  # what keeping any object costs
 _KINDS = {1: b"commit", 2: b"tree", 3: b"blob", 4: b"tag"}
+_SHA1, _SHA256 = 20, 32  # bytes in an object's name
 _OFFSET_DELTA, _NAME_DELTA = 6, 7
+_SHORTEST_NAME_DELTA = 44  # with the checksum after it
+_ZLIB_HEADER = re.compile(rb"x[\x01\x5e\x9c\xda]")
 _VARINT = re.compile(rb"[\x80-\xff]{0,9}[\x00-\x7f]")
 _TWO_VARINTS = re.compile(_VARINT.pattern * 2)
 
@@ -36,6 +39,7 @@ class GitPack:
         self._kept: dict[int, tuple[bytes, bytes, bytes]] = {}  # by offset: kind, content and name
         self._offsets: dict[bytes, int] = {}
         self._kept_size = 0
+        self._name_size = _SHA1
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._unread += data
@@ -63,7 +67,7 @@ class GitPack:
     def _begin(self) -> Inflater | None:
         """Reads an object's header, if all of it is here. The pack's checksum follows the last object."""
         data = self._unread
-        if len(data) < 31 and (data[0] >> 4 & 7 == _NAME_DELTA or len(data) < 20):
+        if len(data) < (_SHORTEST_NAME_DELTA if data[0] >> 4 & 7 == _NAME_DELTA else 20):
             return None
         kind, size = data[0] >> 4 & 7, _VARINT.match(data)
         distance = size and _VARINT.match(data, size.end())
@@ -76,13 +80,27 @@ class GitPack:
                 back = (back + 1) << 7 | byte & 0x7F
             end, base = distance.end(), self._kept.get(self._offset - back)
         elif kind == _NAME_DELTA:
-            end, base = end + 20, self._kept.get(self._offsets.get(data[end : end + 20], -1))
+            # A pack does not say whether its names are SHA-1 or SHA-256, but zlib's header follows them.
+            if self._name_size == _SHA1 and not _ZLIB_HEADER.match(data, end + _SHA1):
+                self._rename_with_sha256()
+            name = data[end : end + self._name_size]
+            end, base = end + len(name), self._kept.get(self._offsets.get(name, -1))
         self._start, self._content = self._offset, bytearray()
         self._kind = base[0] if base else _KINDS.get(kind, b"")
         self._delta = None if kind in _KINDS else _Delta(base[1] if base else None)
         self._consume(end)
         self._inflater = Inflater(15)
         return self._inflater
+
+    def _name_of(self, kind: bytes, content: bytes) -> bytes:
+        algorithm = hashlib.sha1 if self._name_size == _SHA1 else hashlib.sha256
+        return algorithm(b"%b %d\0%b" % (kind, len(content), content), usedforsecurity=False).digest()
+
+    def _rename_with_sha256(self) -> None:
+        self._name_size = _SHA256
+        for offset, (kind, content, _) in self._kept.items():
+            self._kept[offset] = (kind, content, self._name_of(kind, content))
+        self._offsets = {name: offset for offset, (_, _, name) in self._kept.items()}
 
     def _keep(self, piece: bytes) -> None:
         if self._content is not None:
@@ -97,9 +115,7 @@ class GitPack:
         if self._content is None or not self._kind:
             return
         content = bytes(self._content)
-        name = hashlib.sha1(
-            b"%b %d\0%b" % (self._kind, len(content), content), usedforsecurity=False
-        ).digest()
+        name = self._name_of(self._kind, content)
         self._kept[self._start], self._offsets[name] = (self._kind, content, name), self._start
         self._kept_size += len(content) + _OVERHEAD
         while self._kept_size > _ALL_KEPT:

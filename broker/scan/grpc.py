@@ -1,4 +1,4 @@
-"""Splits a gRPC body into its length-prefixed messages."""
+"""Splits a body into length-prefixed messages, as gRPC, gRPC-Web and Connect's streams have them."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,19 @@ from broker.scan.codings import decode_within, decoder_for
 from broker.scan.findings import DecodeError
 
 _PREFIX = 5
+_COMPRESSED = 0x01
+_KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80  # the others mark the end of a stream in Connect, and in gRPC-Web
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 
 
 def is_grpc(content_type: bytes) -> bool:
     return content_type[:17].lower() in _CONTENT_TYPES
+
+
+def message_encoding(values: dict[bytes, bytes]) -> bytes:
+    """How a head says that its body's messages may be compressed. Empty if they may not."""
+    named = (values.get(b"grpc-encoding", b""), values.get(b"connect-content-encoding", b""))
+    return b",".join(name for name in named if name.lower() not in (b"", b"identity")) if any(named) else b""
 
 
 class MessageTooLarge(Exception):
@@ -31,8 +39,8 @@ class GrpcMessages:
         """Each finished message as sent, prefix included, and its content if it was compressed."""
         self._buffer += data
         while len(self._buffer) >= _PREFIX:
-            compressed, length = self._buffer[0], int.from_bytes(self._buffer[1:_PREFIX])
-            if compressed > 1:
+            flags, length = self._buffer[0], int.from_bytes(self._buffer[1:_PREFIX])
+            if flags & ~_KNOWN_FLAGS:
                 raise DecodeError("a gRPC message has an unknown flag")
             if length > self._largest:
                 raise MessageTooLarge
@@ -40,7 +48,7 @@ class GrpcMessages:
                 return
             frame = bytes(memoryview(self._buffer)[: _PREFIX + length])
             del self._buffer[: len(frame)]
-            yield frame, self._decompress(frame[_PREFIX:]) if compressed else None
+            yield frame, self._decompress(frame[_PREFIX:]) if flags & _COMPRESSED else None
 
     def _decompress(self, data: bytes) -> bytes:
         decoder = decoder_for(self._encoding)

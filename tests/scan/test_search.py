@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import lzma
 import random
 import subprocess
 import zipfile
@@ -159,6 +160,21 @@ def test_an_archive_that_cannot_be_read_is_a_finding(chain, chain_with):
     assert skipping.send(body=bytes(encrypted))["decision"] == "allow"
 
 
+def test_zstd_with_a_window_too_large_to_read(chain):
+    def packed(window_log):
+        stream = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: window_log})
+        return stream.compress(noise(random.Random(1), 9999).encode() + b" " + token) + stream.flush()
+
+    assert chain.finds(body=packed(27)) == {"github_token"}
+    one_segment = b"\x28\xb5\x2f\xfd\xa4" + (2**28).to_bytes(4, "little")
+    for body in (packed(28), packed(31), one_segment + bytes(20)):
+        assert chain.finds(body=body) == {"opaque_archive"}
+
+
+def test_lzma(chain):
+    assert chain.finds(body=lzma.compress(encodings.PADDING + token, lzma.FORMAT_ALONE)) == {"github_token"}
+
+
 def test_broken_archives_hide_nothing_that_follows(chain):
     rng = random.Random(1)
     for name in encodings.ARCHIVES:
@@ -169,15 +185,19 @@ def test_broken_archives_hide_nothing_that_follows(chain):
             assert chain.finds(body=body) == {"github_token"}, (name, at)
 
 
-@pytest.mark.parametrize("options", [[], ["--delta-base-offset"], ["--thin"]], ids=str)
-def test_git_deltas(chain, tmp_path, program, options):
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [("sha1", []), ("sha256", []), ("sha1", ["--delta-base-offset"]), ("sha1", ["--thin"])],
+    ids=str,
+)
+def test_git_deltas(chain, tmp_path, program, names, options):
     def git(*arguments, **more):
         command = [program("git"), "-c", "user.name=n", "-c", "user.email=n@test", *arguments]
         return subprocess.check_output(command, cwd=tmp_path, **more)
 
     rng = random.Random(1)
     lines = "".join(f"setting {noise(rng, 9)} = {n}\n" for n in range(400))
-    git("init", "-q")
+    git("init", "-q", f"--object-format={names}")
     for inserted in range(80, 130, 10):  # so that the 127-byte runs of a delta cut the token
         # The longer file becomes the base, and the other copies the token's prefix from it, or has it all.
         old = f"{lines}the token is ghp_{'x' * 36}\n{lines}{lines[:999]}"
