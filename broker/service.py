@@ -1,12 +1,9 @@
 """The standalone proxy as a process: start-up, signals and shutdown."""
 
 import asyncio
-import contextlib
-import gc
 import logging
-import resource
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,9 +11,9 @@ import uvloop
 
 from broker.assemble import assemble
 from broker.chain.runner import Chain
-from broker.codes import Code, Denial
 from broker.policy.addresses import Network
 from broker.policy.hosts import join_authority
+from broker.process import Shrinker, prepare_process, starting
 from broker.proxy import ca_files
 from broker.proxy.access import Access
 from broker.proxy.authority import Authority
@@ -24,9 +21,6 @@ from broker.proxy.gateway import Gateway
 from broker.proxy.listeners import Address
 from broker.proxy.own_ports import OwnPorts
 from broker.proxy.server import Server
-
-_COLLECT_AFTER = (2000, 10, 10)  # new objects; the command line sets it higher while it starts
-_SHRINK_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +46,6 @@ class Settings:
     grace: float
 
 
-@contextlib.contextmanager
-def starting(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise Denial(Code.EGRESS_UNAVAILABLE, f"cannot {what}: {error}") from None
-
-
 def run(settings: Settings) -> None:
     """Serves until a signal comes. Raises a `Denial` if the broker cannot start."""
     own_ports = OwnPorts()
@@ -76,29 +62,6 @@ def run(settings: Settings) -> None:
         authority = _authority(settings)
     prepare_process()
     uvloop.run(_serve(settings, chain, authority, own_ports))
-
-
-def prepare_process() -> None:
-    # A request can take a descriptor for each side and each body.
-    with contextlib.suppress(ValueError):
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the secrets
-    gc.freeze()
-    gc.set_threshold(*_COLLECT_AFTER)
-
-
-def return_free_memory() -> None:
-    """glibc keeps what large bodies have used, for the next ones. Other C libraries need no asking."""
-    import ctypes
-
-    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
-        trim(0)
-
-
-def _keep_small(loop: asyncio.AbstractEventLoop) -> None:
-    return_free_memory()
-    loop.call_later(_SHRINK_SECONDS, _keep_small, loop)
 
 
 def _authority(settings: Settings) -> Authority:
@@ -119,7 +82,8 @@ async def _serve(settings: Settings, chain: Chain, authority: Authority, own_por
         gateway.loop.add_signal_handler(number, signals.put_nowait, None)
     gateway.loop.add_signal_handler(signal.SIGHUP, chain.refresh)
     chain.start()
-    gateway.loop.call_later(_SHRINK_SECONDS, _keep_small, gateway.loop)
+    chain.on_record = shrink_soon = Shrinker().soon
+    shrink_soon()  # for what starting up has freed
 
     bound = []
     for address in settings.listen:

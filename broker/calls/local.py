@@ -11,7 +11,7 @@ from broker.calls.service import dispatching
 from broker.host.service import Settings, supervise
 from broker.host.supervisor import Supervisor
 from broker.host.threads import apart
-from broker.service import starting
+from broker.process import starting
 
 type Ask = Callable[[Pending], bool | None]  # None if nobody can be asked
 

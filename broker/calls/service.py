@@ -17,7 +17,7 @@ from broker.codes import Denial
 from broker.host.api import Route, as_json
 from broker.host.service import Layer, Settings
 from broker.host.supervisor import Supervisor
-from broker.service import starting
+from broker.process import starting
 
 log = logging.getLogger(__name__)
 

@@ -34,12 +34,12 @@ from broker.host.supervisor import Supervisor
 from broker.host.workers import Workers
 from broker.observe.audit import AuditLog
 from broker.observe.masking import mask_all_logs
+from broker.process import prepare_process, starting
 from broker.proxy import listeners
 from broker.proxy.admin import Admin
 from broker.proxy.ca_files import load_authority
 from broker.sandbox.launcher import linux
 from broker.scan.scanner import Scanner
-from broker.service import prepare_process, starting
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from typing import NoReturn
 from broker.host import worker
 from broker.host.board import BoardReader
 from broker.observe.text import log_to_stderr
+from broker.process import prepare_process
 from broker.sandbox.launcher import linux
-from broker.service import prepare_process
 
 _IMPORTED_LATE = ("idna", "regex", ".http2_client", ".http2_server", ".websocket", ".vsock")
 

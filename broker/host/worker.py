@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from broker.assemble import make_chain
 from broker.chain.custom import CustomAddon
+from broker.chain.runner import Chain
 from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
 from broker.credentials.environment import JAVA_TRUST_STORE, placeholder_variables
@@ -28,6 +29,8 @@ from broker.host.grants import Base, Budgets, Grant, bind
 from broker.observe.audit import AuditLog
 from broker.observe.metrics import Metrics
 from broker.policy.files import presets
+from broker.policy.model import Policy
+from broker.process import Shrinker
 from broker.proxy import dialer
 from broker.proxy.access import Access
 from broker.proxy.authority import Authority
@@ -38,24 +41,21 @@ from broker.proxy.server import Server
 from broker.sandbox.dns import serve_socket
 from broker.sandbox.launcher import linux
 from broker.scan.search import Search
-from broker.service import return_free_memory
 
-_SHRINK_SECONDS = 1
 _RETRY_SECONDS = 0.005
 _CHECKING_BYTES = 256 * 2**20
-_NOTHING = Grant("version: 1", {}, Budgets(), "", 0)
-_REHEARSAL = Grant(
-    "version: 1\nallow: [{host: a.invalid, methods: [GET], paths: [/a/*]}]\n"
-    "credentials: {a: {hosts: [a.invalid]}}",
-    {"a": "this0is1no2secret3at4all"},
-    Budgets(),
-    "",
-    0,
-)
+_REHEARSAL = """
+allow: [{host: a.invalid, methods: [GET], paths: [/a/*]}]
+credentials: {a: {hosts: [a.invalid]}}
+"""
+
+
+def _made_up(sections: str = "", **secrets: str) -> tuple[Policy, dict[str, Value]]:
+    return bind(Grant(f"version: 1\n{sections}", secrets, Budgets(), "", 0), Base())
 
 
 def _rehearse() -> Store:
-    policy, secrets = bind(_REHEARSAL, Base())
+    policy, secrets = _made_up(_REHEARSAL, a="this0is1no2secret3at4all")
     return Store(make_snapshot(policy, Secrets(secrets), quickly=True))
 
 
@@ -63,16 +63,7 @@ def warm_up(extra_roots: str | None) -> None:
     """Does once, in the template, what each worker would otherwise do and keep in memory of its own."""
     dialer.trust(extra_roots)
     Authority.fresh().context("a.invalid")  # for OpenSSL's tables; nobody trusts it
-    bind(
-        Grant(
-            f"version: 1\ninclude: [{', '.join(f'preset:{name}' for name in presets())}]",
-            {},
-            Budgets(),
-            "",
-            0,
-        ),
-        Base(),
-    )
+    _made_up(f"include: [{', '.join(f'preset:{name}' for name in presets())}]")
     snapshot = _rehearse().state[0]
     for form in (False, True):
         search = Search(snapshot.scanner, snapshot.policy.dlp_detect, lambda *_: None, 2**20, form=form)
@@ -104,23 +95,19 @@ class Worker:
     def __init__(self, channel: Channel, audit: int, board: BoardReader) -> None:
         self._channel, self._board = channel, board
         self._store = _rehearse()  # which also touches the pages that a grant will need
-        waiting = make_snapshot(bind(_NOTHING, Base())[0], Secrets({}))
+        waiting = make_snapshot(_made_up()[0], Secrets({}))
         self._store.state = (waiting, Denial(Code.BROKER_NOT_READY, "no grant is installed yet"))
-        self._chain = make_chain(self._store, _ForwardedLog(audit, board), (), board, Metrics())
+        self._chain = self._make_chain(_ForwardedLog(audit, board))
         self._chain.start()
         self._gateway = Gateway(self._chain)
         self._key = new_key()
         self._authority = Authority([new_ca(self._key)], self._key)
         self._server: Server | None = None
-        self._shrinking: asyncio.TimerHandle | None = None
-        self._chain.on_record = self._shrink_soon
 
-    def _shrink_soon(self, *_: object) -> None:
-        self._shrinking = self._shrinking or self._gateway.loop.call_later(_SHRINK_SECONDS, self._shrink)
-
-    def _shrink(self) -> None:
-        self._shrinking = None
-        return_free_memory()
+    def _make_chain(self, log: AuditLog, *custom: CustomAddon) -> Chain:
+        chain = make_chain(self._store, log, custom, self._board, Metrics())
+        chain.on_record = Shrinker().soon
+        return chain
 
     def _hello(self) -> dict[str, Any]:
         files = public_files(self._authority)
@@ -150,10 +137,9 @@ class Worker:
         for name in failures.keys() & self._from_base:
             snapshot.slots[name].failure = Denial(Code.CONTEXT_INVALID, failures[name])
         if addon:
-            self._addon, custom = addon, [CustomAddon(type(addon).__name__.lower(), addon)]
-            self._chain = self._gateway.chain = make_chain(
-                self._store, self._chain.audit, custom, self._board, Metrics()
-            )
+            self._addon = addon
+            custom = CustomAddon(type(addon).__name__.lower(), addon)
+            self._chain = self._gateway.chain = self._make_chain(self._chain.audit, custom)
         self._chain.begin(grant.execution_id)
         self._store.state = (snapshot, None)
         return placeholder_variables(policy)

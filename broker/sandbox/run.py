@@ -27,6 +27,7 @@ from broker.observe.metrics import Metrics
 from broker.observe.records import Record
 from broker.observe.summary import Summary
 from broker.policy.load import load_policy
+from broker.process import prepare_process
 from broker.proxy import ca_files
 from broker.proxy.access import Access
 from broker.proxy.authority import Authority
@@ -45,7 +46,6 @@ from broker.sandbox.refreshing import Covers, out_of_reach
 from broker.sandbox.supervision import Supervision, hold_signals
 from broker.sandbox.view import CannotIsolate
 from broker.scan.small import SmallSearch
-from broker.service import prepare_process
 
 
 @dataclass(frozen=True)
