@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from secrets import token_urlsafe
 from typing import Any
 
 from msgspec.structs import replace
@@ -96,7 +95,7 @@ class Attempt:
         """The sandbox's own. An execution grant supplies its budgets, and perhaps its account."""
         secrets, budgets = {}, Budgets()
         if self._call.run.grant:
-            given = self._redeemed = await self._supervisor.redeem(self._call.run.grant)
+            given = self._redeemed = await self._supervisor.issuer.redeem(self._call.run.grant)
             if given.artifact != extension.sha256:
                 reason = (
                     f"the grant is for {given.artifact or 'no artifact'}, and the call for {extension.sha256}"
@@ -127,9 +126,8 @@ class Attempt:
         """The execution grant is spent, and its secret may not enter the ledger, so it is issued again."""
         if not self._redeemed:
             return self._call.run
-        grant_id, expiry = token_urlsafe(32), time.time() + APPROVAL_SECONDS
-        await self._supervisor.store.put(grant_id, replace(self._redeemed, expires_at=expiry))
-        return replace(self._call.run, grant=grant_id)
+        again = replace(self._redeemed, expires_at=time.time() + APPROVAL_SECONDS)
+        return replace(self._call.run, grant=await self._supervisor.issuer.keep(again))
 
 
 def _spend(grant: Grant, requests: int) -> None:

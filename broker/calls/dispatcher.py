@@ -168,7 +168,7 @@ class Dispatcher:
         notes: dict[str, Any] | None = None,
     ) -> Answer:
         record = call_record(call, answer, request_id, began, reason, tool_log)
-        self._supervisor.ledger.add(record | (notes or {}))
+        self._supervisor.recorder.add(record | (notes or {}))
         return answer
 
     def _stop(self, why: str, tasks: Sequence[asyncio.Task[Answer]]) -> None:

@@ -22,6 +22,7 @@ from broker.calls.messages import Pending
 from broker.codes import Code, Denial
 from broker.host.grants import Grant, bind
 from broker.host.messages import CreatedSandbox, NewSandbox
+from broker.host.sandbox import Sandbox
 from broker.host.supervisor import Supervisor
 from broker.observe.records import Record
 from broker.policy.model import MIB
@@ -79,13 +80,15 @@ class Execution:
         outcome, folder = Outcome(), Path(tempfile.mkdtemp(prefix="egress-call-")).resolve()
         try:
             private = await asyncio.to_thread(self._prepare, folder, grant)
-            sandbox = await self.supervisor.create(NewSandbox(f"unix:{folder / tiers.SOCKET}"))
+            created = await self.supervisor.create(NewSandbox(f"unix:{folder / tiers.SOCKET}"))
+            sandbox = self.supervisor.find(created.id)
+            sandbox.on_record = outcome.note
             try:
-                state = await self.supervisor.install_directly(sandbox.id, grant, gate, outcome.note)
-                plan = await asyncio.to_thread(self._plan, folder, command, sandbox, state.env, private)
+                state = await self.supervisor.install_in(sandbox, grant, gate)
+                plan = await asyncio.to_thread(self._plan, folder, command, created, state.env, private)
                 seconds = min(self.extension.timeout, grant.budgets.deadline_seconds or math.inf)
-                await self._launch(plan, folder, sandbox.id, seconds, outcome)
-                if gate and outcome.started and (held := await self.supervisor.report(sandbox.id)):
+                await self._launch(plan, folder, sandbox, seconds, outcome)
+                if gate and outcome.started and (held := await sandbox.report()):
                     outcome.pending = msgspec.convert(held, Pending)
             finally:
                 receipt = await self.supervisor.destroy(sandbox.id)
@@ -129,7 +132,7 @@ class Execution:
         return tiers.microvm_plan(folder, command, {**variables, **env}, sandbox, self.catalog.launcher)
 
     async def _launch(
-        self, plan: dict[str, Any], folder: Path, sandbox_id: str, seconds: float, outcome: Outcome
+        self, plan: dict[str, Any], folder: Path, sandbox: Sandbox, seconds: float, outcome: Outcome
     ) -> None:
         if denial := self.cancelled():
             raise denial
@@ -144,7 +147,7 @@ class Execution:
                 code = Code.MANAGED_EXECUTION_UNAVAILABLE if self.tier == "managed" else denial.code
                 raise Denial(code, denial.reason) from None
             outcome.started = True
-            await self.supervisor.adopt(sandbox_id, sockets)
+            await sandbox.adopt(sockets)
             supervision = Supervision(launcher, _GRACE_SECONDS, MAX_RESULT + MAX_LOG)
             supervision.stop_when(lambda: self.cancelled() or outcome.stopped)
             await supervision.until_gone(seconds)

@@ -5,7 +5,7 @@ from typing import Any
 
 from broker.calls.messages import Answer, Call
 from broker.chain.record import FAILED, MAX_REASON
-from broker.host.sandbox import timestamp
+from broker.host.messages import timestamp
 from broker.scan.scanner import Scanner
 from broker.scan.small import SmallSearch
 

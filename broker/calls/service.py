@@ -35,31 +35,20 @@ def _render(answer: Answer) -> web.Response:
 
 
 _ONE = "/v1/calls/{id}"
-_answering = partial(Route, answer=Answer, render=_render, abandoned=True)
+_answering = partial(Route, answer=Answer, render=_render, ends_with_caller=True)
+# fmt: off
 ROUTES = (
     _answering("POST", "/v1/calls", "call", "Run a tool once.", messages.Call),
-    Route(
-        "POST",
-        "/v1/batches",
-        "batch",
-        "Make several calls.",
-        messages.Batch,
-        messages.Summary,
-        abandoned=True,
-        asks_if_wanted=True,
-    ),
+    Route("POST", "/v1/batches", "batch", "Make several calls.",
+          messages.Batch, messages.Summary, ends_with_caller=True, asks_if_wanted=True),
     _answering("GET", _ONE, "read_call", "Wait for a call's answer, or read it again.", None),
     _answering("POST", f"{_ONE}/decision", "decide", "Approve or decline a held request.", messages.Decision),
     _answering("POST", f"{_ONE}/cancel", "cancel_call", "Stop a call that is running or held.", None),
-    Route(
-        "POST",
-        "/v1/turns/{id}",
-        "classify",
-        "Raise a turn's classification, for what it has read elsewhere.",
-        messages.Classification,
-        messages.Classification,
-    ),
+    Route("POST", "/v1/turns/{id}", "classify",
+          "Raise a turn's classification, for what it has read elsewhere.",
+          messages.Classification, messages.Classification),
 )
+# fmt: on
 
 
 @contextlib.asynccontextmanager
@@ -70,7 +59,7 @@ async def dispatching(
     catalog, hidden = load_catalog(tools) if tools else Catalog(), [settings.audit] if settings.audit else []
     hidden += filter(None, (settings.ca_key, settings.tls_key))
     table: Table
-    if server := getattr(supervisor.store, "server", None):
+    if server := getattr(supervisor.issuer.store, "server", None):
         table = SharedTable(server)
     else:
         table = FileTable(ledger)

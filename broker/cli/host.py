@@ -38,9 +38,9 @@ def _print_document(context: click.Context, _option: click.Parameter, wanted: bo
     if wanted:
         from broker.calls import service
         from broker.cli.output import print_json
-        from broker.host import api, openapi
+        from broker.host import openapi
 
-        print_json(openapi.document([*api.ROUTES, *service.ROUTES]))
+        print_json(openapi.document(service.ROUTES))
         context.exit()
 
 

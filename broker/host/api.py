@@ -31,58 +31,33 @@ class Route(NamedTuple):
     answer: type
     status: int = 200
     render: Callable[[Any], web.Response] | None = None  # for an answer that may itself be a failure
-    abandoned: bool = False  # the action is cancelled if the client goes away
-    asks_if_wanted: bool = False  # its action is also given a way to ask whether the caller is still there
+    ends_with_caller: bool = False  # the action is cancelled if the caller goes away
+    asks_if_wanted: bool = False  # the action is also given a way to ask whether the caller is still there
 
 
 _ONE = "/v1/sandboxes/{id}"
-ROUTES = (
-    Route(
-        "POST",
-        "/v1/sandboxes",
-        "create",
-        "Start a worker that listens for one guest.",
-        messages.NewSandbox,
-        messages.CreatedSandbox,
-        201,
-    ),
-    Route("GET", "/v1/sandboxes", "read_all", "List the sandboxes.", None, messages.Sandboxes),
-    Route(
-        "POST",
-        "/v1/grants",
-        "issue",
-        "Issue a grant that can be redeemed once.",
-        messages.NewGrant,
-        messages.IssuedGrant,
-        201,
-    ),
-    Route(
-        "DELETE",
-        "/v1/grants/{id}",
-        "revoke",
-        "Revoke a grant that has not been redeemed.",
-        None,
-        messages.Revoked,
-    ),
-    Route(
-        "POST",
-        f"{_ONE}/grant",
-        "install",
-        "Redeem a grant, and install it.",
-        messages.Installation,
-        messages.SandboxState,
-    ),
-    Route("GET", _ONE, "read", "Read a sandbox's state and usage.", None, messages.SandboxState),
-    Route(
-        "POST",
-        f"{_ONE}/cancel",
-        "cancel",
-        "Cut its requests, and deny all that follow.",
-        None,
-        messages.SandboxState,
-    ),
-    Route("DELETE", _ONE, "destroy", "End a sandbox, and get its receipt.", None, messages.Receipt),
+# fmt: off
+SANDBOX_ROUTES = (
+    Route("POST", "/v1/sandboxes", "create", "Start a worker that listens for one guest.",
+          messages.NewSandbox, messages.CreatedSandbox, 201),
+    Route("GET", "/v1/sandboxes", "read_all", "List the sandboxes.",
+          None, messages.Sandboxes),
+    Route("POST", f"{_ONE}/grant", "install", "Redeem a grant, and install it.",
+          messages.Installation, messages.SandboxState),
+    Route("GET", _ONE, "read", "Read a sandbox's state and usage.",
+          None, messages.SandboxState),
+    Route("POST", f"{_ONE}/cancel", "cancel", "Cut its requests, and deny all that follow.",
+          None, messages.SandboxState),
+    Route("DELETE", _ONE, "destroy", "End a sandbox, and get its receipt.",
+          None, messages.Receipt),
 )
+GRANT_ROUTES = (
+    Route("POST", "/v1/grants", "issue", "Issue a grant that can be redeemed once.",
+          messages.NewGrant, messages.IssuedGrant, 201),
+    Route("DELETE", "/v1/grants/{id}", "revoke", "Revoke a grant that has not been redeemed.",
+          None, messages.Revoked),
+)
+# fmt: on
 
 type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -122,7 +97,7 @@ def _handler(owner: object, route: Route) -> Handler:
         if route.asks_if_wanted:
             arguments.append(lambda: _is_connected(request))
         work = action(*arguments)
-        answer = await (_while_connected(request, work) if route.abandoned else work)
+        answer = await (_while_connected(request, work) if route.ends_with_caller else work)
         return route.render(answer) if route.render else as_json(answer, route.status)
 
     return handle
@@ -143,14 +118,12 @@ def application(
                 raise Denial(Code.UNAUTHORIZED, "the control API's token is missing or wrong")
             return await handler(request)
         except Denial as error:
-            denial, status = error, 404 * isinstance(error, NoSuchSandbox)
+            denial, status = error, 404 if isinstance(error, NoSuchSandbox) else 0
         except web.HTTPRequestEntityTooLarge:
             denial = Denial(Code.REQUEST_TOO_LARGE, f"the body is larger than {MAX_BODY} bytes")
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            denial, status = (
-                Denial(Code.NOT_SUPPORTED, "there is no such route; see /v1/openapi.json"),
-                error.status,
-            )
+            denial = Denial(Code.NOT_SUPPORTED, "there is no such route; see /v1/openapi.json")
+            status = error.status
         except (web.RequestPayloadError, ConnectionError):
             denial = Denial(Code.REQUEST_INVALID, "the body could not be read")
         except Exception as error:

@@ -16,7 +16,7 @@ from broker.policy.model import Credential
 from broker.scan.bound import Named
 
 _WAIT_SECONDS = 2  # for a command at a grant; a slower one's value follows when it comes
-_OF_GRANTS = 32
+_MAX_OF_GRANTS = 32  # values that were read for one sandbox, and are searched for in later ones
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +39,8 @@ class BaseSecrets:
             self._changed(name, first.credentials.get(name))
         self.rotation = Rotation()
         for name, credential in base.credentials.items():
-            self.rotation.watcher(credential, partial(self.from_thread, self._changed, name)).follow(
-                self._readings[name]
-            )
+            watcher = self.rotation.watcher(credential, partial(self.from_thread, self._changed, name))
+            watcher.follow(self._readings[name])
 
     def from_thread(self, listener: Listener, name: str, reading: Reading) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -64,7 +63,7 @@ class BaseSecrets:
         """A value for one sandbox. The command may give each a new one, so only the latest are kept."""
         for secret in reading.searched if isinstance(reading, Value) else ():
             self._of_grants[name, secret] = None
-            if len(self._of_grants) > _OF_GRANTS:
+            if len(self._of_grants) > _MAX_OF_GRANTS:
                 del self._of_grants[next(iter(self._of_grants))]
 
     def searched(self) -> list[Named]:
@@ -93,13 +92,11 @@ class Subscription:
     """One sandbox's view. Changes wait in `changes` until its worker has been told."""
 
     def __init__(self, secrets: BaseSecrets, readings: dict[str, Reading]) -> None:
-        self._secrets, self.base, self.changes = secrets, secrets.base, readings
+        self._secrets, self.changes = secrets, readings
         self.changed = asyncio.Event()
-        self._own = [
-            each for each in self.base.credentials.values() if each.source.command and not each.rotates
-        ]
-        self._unread = {credential.name for credential in self._own}
-        self._watchers = list(map(self._read, self._own))
+        own = [each for each in secrets.base.credentials.values() if each.source.command and not each.rotates]
+        self._unread = {credential.name for credential in own}
+        self._watchers = list(map(self._read, own))
 
     def _read(self, credential: Credential) -> Watcher:
         self.changes[credential.name] = failure(credential, "its command has not answered yet")
@@ -118,7 +115,7 @@ class Subscription:
 
     async def first(self) -> tuple[Secrets, dict[str, str]]:
         """The values so far, and the reason for each that has failed."""
-        parent = self.base.network.parent_proxy
+        parent = self._secrets.base.network.parent_proxy
         password = (await asyncio.to_thread(read_secrets, (), parent)).parent if parent else ()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_SECONDS):
@@ -127,9 +124,8 @@ class Subscription:
                     self.changed.clear()
         readings, self.changes = self.changes, {}
         values = {name: found for name, found in readings.items() if found and not isinstance(found, Denial)}
-        return Secrets(values, password, self._secrets.searched()), {
-            n: found.reason for n, found in readings.items() if isinstance(found, Denial)
-        }
+        failures = {name: found.reason for name, found in readings.items() if isinstance(found, Denial)}
+        return Secrets(values, password, self._secrets.searched()), failures
 
     def close(self) -> None:
         for watcher in self._watchers:

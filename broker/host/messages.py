@@ -1,5 +1,6 @@
 """The bodies of the control API. Its OpenAPI document is made from these."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -10,6 +11,11 @@ type State = Literal["waiting", "ready", "cancelled", "crashed", "destroying"]
 
 LINE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 _FILE = r"^/[^\x00-\x1f\x7f]*[^\x00-\x1f\x7f/.]$(?!\n)"
+
+
+def timestamp(epoch: float | None = None) -> str:
+    moment = datetime.now(UTC) if epoch is None else datetime.fromtimestamp(epoch, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Body(Struct, rename="camel", forbid_unknown_fields=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from broker.host.api import Route
+from broker.host.api import GRANT_ROUTES, SANDBOX_ROUTES, Route
 from broker.host.messages import Failure
 
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
@@ -32,7 +32,8 @@ def _operation(route: Route) -> dict[str, Any]:
     return operation | ({"requestBody": {"required": True, **_content(route.body)}} if route.body else {})
 
 
-def document(routes: Sequence[Route]) -> dict[str, Any]:
+def document(of_layer: Sequence[Route]) -> dict[str, Any]:
+    routes = [*SANDBOX_ROUTES, *GRANT_ROUTES, *of_layer]
     kinds = [Failure, *(kind for route in routes for kind in (route.body, route.answer) if kind)]
     _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: dict[str, dict[str, Any]] = {}

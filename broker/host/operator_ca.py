@@ -8,11 +8,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, load_der_public_key
 
-from broker.host.workers import Worker
+from broker.host.workers import ANSWER_SECONDS, Worker
 from broker.proxy.authority import Authority
 from broker.proxy.ca_files import public_files
-
-_ANSWER_SECONDS = 30
 
 
 class OperatorCa:
@@ -28,7 +26,7 @@ class OperatorCa:
         key = load_der_public_key(worker.hello["key"])
         assert isinstance(key, ec.EllipticCurvePublicKey)
         own = self._authority.sign_intermediate(key, timedelta(seconds=self._seconds))
-        await worker.ask(_ANSWER_SECONDS, "certify", own.public_bytes(Encoding.PEM) + self._authority.pem)
+        await worker.ask(ANSWER_SECONDS, "certify", own.public_bytes(Encoding.PEM) + self._authority.pem)
 
     async def keep_certified(self, worker: Worker) -> None:
         with contextlib.suppress(OSError):

@@ -22,13 +22,13 @@ from broker.assemble import open_log
 from broker.codes import Code, Denial
 from broker.credentials.sources import Secrets, read_secrets
 from broker.host import openapi
-from broker.host.api import ROUTES, Route, application
+from broker.host.api import GRANT_ROUTES, SANDBOX_ROUTES, Route, application
 from broker.host.attachment import Addresses
 from broker.host.base_secrets import BaseSecrets
 from broker.host.board import Board
 from broker.host.grants import Base, load_base
-from broker.host.ledger import Ledger
 from broker.host.operator_ca import OperatorCa
+from broker.host.recorder import Recorder
 from broker.host.stores import EmbeddedStore, GrantStore
 from broker.host.supervisor import Supervisor
 from broker.host.workers import Workers
@@ -93,7 +93,7 @@ def supervise[T](settings: Settings, work: Callable[[Supervisor], Awaitable[T]])
     linux.prctl(linux.DUMPABLE, 0)
 
     async def main() -> T:
-        ledger = Ledger(open_log(settings.audit, waits=False), board)
+        recorder = Recorder(open_log(settings.audit, waits=False), board)
         async with contextlib.AsyncExitStack() as ending:
             store = await _open_store(settings)
             ending.push_async_callback(store.close)
@@ -103,16 +103,16 @@ def supervise[T](settings: Settings, work: Callable[[Supervisor], Awaitable[T]])
                 BaseSecrets(base, secrets),
                 workers,
                 store,
-                ledger,
+                recorder,
                 Addresses(board),
                 ca,
                 settings.max_sandboxes,
             )
             await workers.start()
             result = await work(supervisor)
-        if not await ledger.written_head():
+        if not await recorder.written_head():
             raise Denial(
-                Code.EGRESS_UNAVAILABLE, f"{ledger.audit.unwritten:,} audit records could not be written"
+                Code.EGRESS_UNAVAILABLE, f"{recorder.audit.unwritten:,} audit records could not be written"
             )
         return result
 
@@ -148,8 +148,8 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
 
 async def _serve(settings: Settings, make_layer: MakeLayer, supervisor: Supervisor) -> AuditLog:
     loop, stop, tls = asyncio.get_running_loop(), asyncio.Event(), _tls(settings)
-    ledger, addresses = supervisor.ledger, supervisor.addresses
-    failures, reloads = _add_metrics(supervisor, ledger), set[asyncio.Task[None]]()
+    recorder, addresses = supervisor.recorder, supervisor.addresses
+    failures, reloads = _add_metrics(supervisor), set[asyncio.Task[None]]()
     assert settings.control
     async with contextlib.AsyncExitStack() as ending:
         async with make_layer(settings, supervisor) as layer:
@@ -158,19 +158,23 @@ async def _serve(settings: Settings, make_layer: MakeLayer, supervisor: Supervis
             loop.add_signal_handler(signal.SIGHUP, _refresh, settings, supervisor, layer, reloads)
             if settings.admin:
                 with starting(f"listen on {listeners.Tcp(*settings.admin)}"):
-                    server = Admin(*settings.admin, ledger.metrics, supervisor.not_ready)
+                    server = Admin(*settings.admin, recorder.metrics, supervisor.not_ready)
                 addresses.reserve(admin := listeners.Tcp(*server.socket.getsockname()[:2]))
                 log.info("metrics and health on http://%s", admin)
             with starting(f"listen on {settings.control}"):
                 listener = listeners.bind(settings.control, mode=0o600)
             addresses.reserve(control := listeners.as_bound(settings.control, listener))
             ending.callback(addresses.release, control)
-            routes = [*product([supervisor], ROUTES), *product([layer.owner], layer.routes)]
-            app = application(routes, settings.token, openapi.document([*ROUTES, *layer.routes]), failures)
+            routes = [
+                *product([supervisor], SANDBOX_ROUTES),
+                *product([supervisor.issuer], GRANT_ROUTES),
+                *product([layer.owner], layer.routes),
+            ]
+            app = application(routes, settings.token, openapi.document(layer.routes), failures)
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
             await runner.setup()
             ending.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
+            await web.SockSite(runner, listener, ssl_context=tls, backlog=listeners.BACKLOG).start()
             log.info("control API on %s", control)
             _tell_systemd("READY=1")
 
@@ -178,14 +182,14 @@ async def _serve(settings: Settings, make_layer: MakeLayer, supervisor: Supervis
             log.info("shutting down")
             stopped_at = loop.time()
         await supervisor.shut_down(max(0, stopped_at + settings.grace - loop.time()))
-    return ledger.audit
+    return recorder.audit
 
 
-def _add_metrics(supervisor: Supervisor, ledger: Ledger) -> Counter[tuple[str, ...]]:
-    metrics, failures = ledger.metrics, Counter[tuple[str, ...]]()
-    failures.update(
-        {(code.text,): 0 for code in Code if code.group == Code.CLEANUP_FAILED.group}
-    )  # for alerts
+def _add_metrics(supervisor: Supervisor) -> Counter[tuple[str, ...]]:
+    """Returns the counts of failed control requests. Those that alerts watch are there from the start."""
+    watched = [code for code in Code if code.group == Code.CLEANUP_FAILED.group]
+    failures = Counter[tuple[str, ...]]({(code.text,): 0 for code in watched})
+    metrics = supervisor.recorder.metrics
     metrics.gauge("ready", "1 if sandboxes can be made.", [], lambda: {(): supervisor.not_ready() is None})
     metrics.credentials(lambda: supervisor.secrets.available())
     metrics.gauge("sandboxes", "Sandboxes that have not been destroyed.", ["state"], supervisor.states)
@@ -200,7 +204,7 @@ def _refresh(
     settings: Settings, supervisor: Supervisor, layer: Layer, tasks: set[asyncio.Task[None]]
 ) -> None:
     """What SIGHUP asks for. Sandboxes keep the base policy that they were granted under."""
-    ledger = supervisor.ledger
+    recorder = supervisor.recorder
 
     async def reload(earlier: list[asyncio.Task[None]]) -> None:
         await asyncio.gather(*earlier)
@@ -212,11 +216,11 @@ def _refresh(
         except Denial as denial:
             supervisor.base_failure = denial
             log.error("%s: reload failed, so no grant is installed\n%s", denial.code, denial.reason)
-        ledger.metrics.reload(supervisor.base_failure is None)
+        recorder.metrics.reload(supervisor.base_failure is None)
 
     layer.refresh()
-    ledger.audit.reopen()
-    ledger.flush()
+    recorder.audit.reopen()
+    recorder.flush()
     if settings.base_policy:
         tasks.add(task := asyncio.create_task(reload(list(tasks))))
         task.add_done_callback(tasks.discard)

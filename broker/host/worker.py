@@ -20,7 +20,7 @@ from broker.chain.custom import CustomAddon
 from broker.chain.runner import Chain
 from broker.chain.snapshot import Store, make_snapshot
 from broker.codes import Code, Denial
-from broker.credentials.environment import JAVA_TRUST_STORE, placeholder_variables
+from broker.credentials.environment import placeholder_variables
 from broker.credentials.sources import Secrets
 from broker.credentials.values import Value
 from broker.host.board import BoardReader
@@ -34,7 +34,7 @@ from broker.process import Shrinker
 from broker.proxy import dialer
 from broker.proxy.access import Access
 from broker.proxy.authority import Authority
-from broker.proxy.ca_files import PUBLIC_FILE, public_files
+from broker.proxy.ca_files import public_files
 from broker.proxy.certificates import new_ca, new_key
 from broker.proxy.gateway import Gateway
 from broker.proxy.server import Server
@@ -110,14 +110,8 @@ class Worker:
         return chain
 
     def _hello(self) -> dict[str, Any]:
-        files = public_files(self._authority)
         key = self._key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
-        return {
-            "pid": os.getpid(),
-            "key": key,
-            "ca_pem": files[PUBLIC_FILE],
-            "ca_p12": files[JAVA_TRUST_STORE],
-        }
+        return {"pid": os.getpid(), "key": key, "files": public_files(self._authority)}
 
     async def certify(self, chain: bytes) -> None:
         """Takes a certificate for its key from the operator's CA."""

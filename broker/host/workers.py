@@ -19,9 +19,9 @@ from broker.host.board import Board
 from broker.host.channel import Channel
 from broker.sandbox.launcher import linux
 
+ANSWER_SECONDS = 30  # for a worker to start, or to do what it is asked
 _SCRIPT = "import sys; from broker.host.template import main; main(*map(int, sys.argv[1:]))"
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONPATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR")
-_START_SECONDS = 30
 _REFILL_SECONDS = 0.02  # a fork just after a sandbox is made would compete with its grant's installation
 
 
@@ -42,7 +42,7 @@ class Worker:
 
     async def greet(self) -> None:
         try:
-            async with asyncio.timeout(_START_SECONDS):
+            async with asyncio.timeout(ANSWER_SECONDS):
                 self.hello: dict[str, Any] = msgspec.msgpack.decode(await self._channel.receive())
             self.pid, self._process = self.hello["pid"], self._channel.take_descriptor()
         except BaseException:
@@ -147,9 +147,8 @@ class Workers:
                     return spare
             return await self._fork()
         except OSError as error:
-            raise Denial(
-                Code.ISOLATION_UNAVAILABLE, f"cannot start a worker: {error or 'it gave no answer'}"
-            ) from None
+            reason = f"cannot start a worker: {str(error) or 'it gave no answer'}"
+            raise Denial(Code.ISOLATION_UNAVAILABLE, reason) from None
         finally:
             if not self._refill or self._refill.done():
                 self._refill = asyncio.create_task(self._fill(_REFILL_SECONDS))

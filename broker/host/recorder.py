@@ -12,10 +12,11 @@ from broker.observe.metrics import Metrics
 from broker.observe.records import Record
 
 _RETRY_SECONDS = 0.005
+_SLOW_RETRY_SECONDS = 0.05
 _CATCH_UP_SECONDS = 3
 
 
-class Ledger:
+class Recorder:
     def __init__(self, audit: AuditLog, board: Board) -> None:
         self.audit, self._board = audit, board
         self.metrics = Metrics()
@@ -47,7 +48,7 @@ class Ledger:
         healthy = self.audit.flush()
         self._board.set_audit_fails(not healthy)
         if not self._retry and self.audit.unwritten:
-            wait = _RETRY_SECONDS if healthy else 10 * _RETRY_SECONDS
+            wait = _RETRY_SECONDS if healthy else _SLOW_RETRY_SECONDS
             self._retry = asyncio.get_running_loop().call_later(wait, self._try_again)
         return healthy
 
@@ -58,8 +59,8 @@ class Ledger:
     async def written_head(self) -> str | None:
         """The hash of the latest record, once that is in the log. None if it does not get there soon."""
         head, count = self.audit.head, self.audit.count
-        for _ in range(int(_CATCH_UP_SECONDS / _RETRY_SECONDS / 10)):
+        for _ in range(int(_CATCH_UP_SECONDS / _SLOW_RETRY_SECONDS)):
             if self.audit.count - self.audit.unwritten >= count:
                 return head
-            await asyncio.sleep(10 * _RETRY_SECONDS)
+            await asyncio.sleep(_SLOW_RETRY_SECONDS)
         return None
