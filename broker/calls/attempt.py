@@ -60,7 +60,8 @@ class Attempt:
             results.of_check(outcome)
             _spend(grant, outcome.charged)
         await self._claim.dispatch()
-        gate = None if asked.rules is None else Gate(asked.rules, self._claim.approved)
+        cli = asked.cli
+        gate = Gate(cli.requests, cli.varying_headers, self._claim.approved) if cli else None
         outcome = await execution.run(asked.command, grant, gate)
         self.log += outcome.stderr
         _spend(grant, outcome.charged)

@@ -1,25 +1,23 @@
 """An addon for a call's worker, which tells reads from writes, and holds what is destructive."""
 
-import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mitmproxy import http
 
+from broker.calls.approval import describe
+from broker.calls.messages import Pending
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import SAFE_METHODS
 from broker.policy import paths
 from broker.policy.model import HostPattern
 
 EFFECTS = ("read", "write", "destructive")
-_SHOWN = 2048
 # Rails and Laravel take `_method` for the method, from a query, a form or JSON. PHP reads "." as "_".
 _NAME = "".join(rf"(?:[{chars}]|(?:%|\\u00)(?:{chars.encode().hex('|')}))" for chars in ("_.", *"method"))
 _OVERRIDE = re.compile(rf"""(?i)[?&;] *{_NAME}=|"{_NAME}"\s*:|name=["']?{_NAME}\b""".encode())
 _OVERLAP = 256
-# Other headers vary from one run to the next. These can say what a request does, or to what.
-_TELLING = (b"content-type", b"depth", b"destination", b"if-match", b"soapaction", b"x-amz-target")
 
 
 class EffectRule(NamedTuple):
@@ -31,9 +29,9 @@ class EffectRule(NamedTuple):
     def matches(self, review: Review) -> bool:
         """As a deny rule would if it is destructive, and otherwise as an allow rule."""
         target = review.allowed()[0]
-        if (self.host and not self.host.matches(target)) or (
-            self.methods and review.flow.request.method not in self.methods
-        ):
+        if self.host and not self.host.matches(target):
+            return False
+        if self.methods and review.flow.request.method not in self.methods:
             return False
         if not self.paths:
             return True
@@ -48,22 +46,27 @@ class Gate:
     """`approved` lets through one request with that digest. With `reads_only`, nothing is ever held."""
 
     def __init__(
-        self, rules: Sequence[EffectRule] = (), approved: str = "", *, reads_only: bool = False
+        self,
+        rules: Sequence[EffectRule] = (),
+        varying_headers: Sequence[str] = (),
+        approved: str = "",
+        *,
+        reads_only: bool = False,
     ) -> None:
-        self._rules, self._approved, self._reads_only = rules, approved, reads_only
-        self._writes: list[Review] = []
+        self._rules, self._varying_headers = rules, varying_headers
+        self._approved, self._reads_only = approved, reads_only
+        self._has_written = False
+        self._writes_in_flight: list[Review] = []
         self._stopped: Denial | None = None
-        self._held: dict[str, Any] | None = None
+        self._held: Pending | None = None
 
-    def report(self) -> dict[str, Any] | None:
+    def report(self) -> Pending | None:
         """The request that waits for a person, if any."""
         return self._held
 
     def _effect(self, review: Review) -> str:
-        data, effects = (
-            review.flow.request.data,
-            [rule.effect for rule in self._rules if rule.matches(review)],
-        )
+        data = review.flow.request.data
+        effects = [rule.effect for rule in self._rules if rule.matches(review)]
         if "destructive" in effects or (data.method == b"POST" and _overrides_method(review)):
             return "destructive"
         if effects:
@@ -82,26 +85,27 @@ class Gate:
         review.has_effect = True
         if self._reads_only:
             raise Denial(Code.FORBIDDEN, "a tool's check may only read")
-        self._writes = [each for each in self._writes if each.sent or each.flow.live][:100]
+        self._has_written |= any(each.sent for each in self._writes_in_flight)
+        self._writes_in_flight = [each for each in self._writes_in_flight if each.flow.live]
         if effect == "destructive" and (denial := self._judge(review)):
             self._stopped = denial
             raise denial
-        self._writes.append(review)
+        self._writes_in_flight.append(review)
 
     def _judge(self, review: Review) -> Denial | None:
         if review.streaming or review.websocket:
             return Denial(
                 Code.FORBIDDEN, "a destructive stream cannot be shown to a person, and so is refused"
             )
-        request = _describe(review)
-        if request["request"] == self._approved:
+        pending = describe(review, self._varying_headers)
+        if pending.request == self._approved:
             self._approved, review.notes["approved"] = "", True
             return None
-        if self._writes:
+        if self._has_written or self._writes_in_flight:
             return Denial(
                 Code.CLI_CONFIRMATION_AFTER_WRITE, "the command had sent a write before this request"
             )
-        self._held = request
+        self._held = pending
         return Denial(Code.FORBIDDEN, "the request is held for a person's approval")
 
 
@@ -110,26 +114,3 @@ def _overrides_method(review: Review) -> bool:
     if _OVERRIDE.search(text):
         return True
     return any(_OVERRIDE.search(text := text[-_OVERLAP:] + piece) for piece in review.body.pieces())
-
-
-def _describe(review: Review) -> dict[str, Any]:
-    data, start = review.flow.request.data, b""
-    url = review.allowed()[0].origin.encode() + data.path
-    digest = hashlib.sha256(
-        b"\n".join([data.method, url, *(review.request_values.get(n, b"") for n in _TELLING), b""])
-    )
-    for piece in review.body.pieces():
-        digest.update(piece)
-        start += piece[: _SHOWN - len(start)]
-    return {
-        "request": digest.hexdigest(),
-        "method": data.method.decode(),
-        "url": url.decode(errors="replace"),
-        "body": start.decode(errors="replace"),
-        "bodyBytes": review.body.size,
-        "headers": {
-            name.decode(): value[:_SHOWN].decode(errors="replace")
-            for name in _TELLING
-            if (value := review.request_values.get(name))
-        },
-    }

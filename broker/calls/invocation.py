@@ -8,7 +8,6 @@ import msgspec
 
 from broker.calls import clis
 from broker.calls.catalog import Catalog, Extension
-from broker.calls.gate import EffectRule
 from broker.calls.manifest import Cli, Manifest, Tool
 from broker.calls.messages import Call
 from broker.codes import Code, Denial
@@ -26,7 +25,7 @@ class Invocation(NamedTuple):
     policy: str
     hosts: Sequence[HostPattern]  # all that it may reach
     credential: Mapping[str, Any] | None
-    rules: Sequence[EffectRule] | None  # for a CLI
+    cli: Cli | None
 
 
 def _in_shell(command: Sequence[str], preamble: str = "") -> list[str]:
@@ -60,12 +59,12 @@ def plan(call: Call, catalog: Catalog, extension: Extension, manifest: Manifest)
     if call.cli:
         cli, given = _cli_for(call, catalog, extension, manifest), clis.parse_input(call.input)
         command = _in_shell([*cli.command, *given.args], _bind_cli(cli, credential, extension, manifest))
-        check, stdin, rules = [], given.stdin.encode(), cli.requests
+        check, stdin = [], given.stdin.encode()
         variables |= {cli.endpoint_env: endpoints[0]} if cli.endpoint_env else {}
     else:
         tool = _tool_for(call, catalog, manifest)
         command, check = _in_shell(tool.command), _in_shell(tool.check)
-        stdin, rules = msgspec.json.encode(call.input), None
+        stdin, cli = msgspec.json.encode(call.input), None
         _bind_tool(credential, extension, manifest)
         if tool.platform_operations:
             allow.append(_rule_for(catalog.platform, [f"{name}/**" for name in tool.platform_operations]))
@@ -75,7 +74,7 @@ def plan(call: Call, catalog: Catalog, extension: Extension, manifest: Manifest)
     policy |= {"credentials": {ACCOUNT: credential}} if credential else {}
     present = {name: value for name, value in variables.items() if value}
     return Invocation(
-        command, check, stdin, present, json.dumps(policy, ensure_ascii=False), hosts, credential, rules
+        command, check, stdin, present, json.dumps(policy, ensure_ascii=False), hosts, credential, cli
     )
 
 
@@ -127,8 +126,7 @@ def _bind_cli(cli: Cli, credential: dict[str, Any] | None, extension: Extension,
         except ValueError as error:
             raise Denial(Code.CAPABILITY_NOT_CONFIGURED, str(error), lasting=True) from None
         values["credential"] = alias or PLACEHOLDER_PREFIX + ACCOUNT
-        if client := credential.get("oauth2", {}).get("client_id") or credential.get("github_app", {}).get(
-            "app_id"
-        ):
+        oauth2, app = credential.get("oauth2", {}), credential.get("github_app", {})
+        if client := oauth2.get("client_id") or app.get("app_id"):
             values["clientId"] = client
     return clis.preamble(cli.preamble, values)

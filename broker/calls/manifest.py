@@ -10,7 +10,7 @@ from msgspec import Struct
 from broker.calls.catalog import NAME
 from broker.calls.gate import EFFECTS, EffectRule
 from broker.policy import document, paths, rules, schema
-from broker.policy.credentials import BINDING
+from broker.policy.credentials import BINDING, HEADER_NAME
 from broker.policy.document import Invalid, Node, Problem
 from broker.policy.model import HostPattern
 from broker.policy.readers import (
@@ -21,6 +21,7 @@ from broker.policy.readers import (
     either,
     list_of,
     map_of,
+    matching,
     section,
     string,
 )
@@ -44,6 +45,7 @@ class Cli(Struct, frozen=True):
     emulate: tuple[str, ...] = ()
     preamble: str = ""
     requests: tuple[EffectRule, ...] = ()
+    varying_headers: tuple[str, ...] = ()
 
 
 class Manifest(Struct, frozen=True):
@@ -85,6 +87,7 @@ def _manifest(node: Node, values: dict[str, Any]) -> Manifest:
 
 _HOST = rules.host_reader(rules.host_pattern)
 _HOSTS = list_of(_HOST, empty="list the hosts that receive the credential")
+_HEADER = matching(HEADER_NAME, "a header name", "write the name alone; * stands for any text")
 _TOOL = section(
     {"command": COMMAND, "check": COMMAND, "platformOperations": list_of(NAME)}, required=("command",)
 ).then(lambda _, values: Tool(**_fields(values)))
@@ -97,6 +100,7 @@ _CLI_KEYS: dict[str, Reader[Any]] = {
     "emulate": BINDING["emulate"].then(lambda _, points: tuple(point.url for point in points)),
     "bootstrap": section({"preamble": string}),
     "requests": list_of(_REQUESTS.then(_effect_rule)),
+    "varyingHeaders": list_of(_HEADER.then(lambda _, name: name.lower())),
 }
 _MANIFEST = section(
     {

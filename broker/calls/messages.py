@@ -12,6 +12,7 @@ from broker.observe.masking import masked_reason
 
 MAX_BATCH = 100
 MAX_DEPTH = 64
+SHOWN_BYTES = 2048  # of a held request's body
 
 _Text = Annotated[str, Meta(pattern=LINE, min_length=1, max_length=200)]
 _Name = Annotated[
@@ -86,9 +87,9 @@ class Pending(Struct, rename="camel"):
     request: str
     method: str
     url: str
-    body: Annotated[str, Meta(description="Its start.")]
+    body: Annotated[str, Meta(description=f"Its first {SHOWN_BYTES} bytes.")]
     body_bytes: int
-    headers: Annotated[dict[str, str], Meta(description="Those that can say what it does, or to what.")]
+    headers: Annotated[dict[str, str], Meta(description="All but those that vary from one run to the next.")]
 
 
 class Details(Struct, rename="camel", omit_defaults=True):

@@ -52,19 +52,25 @@ def _request(name: str | None, arguments: tuple[str, ...], options: dict[str, An
         raise click.UsageError(f"the call is not as described: {error}") from None
 
 
+def _question(pending: "Pending") -> str:
+    from broker.calls.messages import SHOWN_BYTES
+
+    headers = [f"{name}: {value}" for name, value in pending.headers.items()]
+    body = ["", *pending.body.splitlines()] if pending.body else []
+    shown = "".join(f"  {printable(line)}\n" for line in [f"{pending.method} {pending.url}", *headers, *body])
+    if pending.body_bytes > SHOWN_BYTES:
+        shown += f"Only {SHOWN_BYTES:,} of the body's {pending.body_bytes:,} bytes are shown.\n"
+    return f"The command wants to send this destructive request:\n{shown}Send it? [y/N] "
+
+
 def _ask(pending: "Pending") -> bool | None:
     """None if there is no terminal. Standard input will not do, since an agent may be what writes it."""
+    import termios
+
     terminal: IO[bytes]
-    with contextlib.suppress(OSError), open("/dev/tty", "r+b", buffering=0) as terminal:
-        headers = [f"{name}: {value}" for name, value in pending.headers.items()]
-        lines = [f"{pending.method} {pending.url}", *headers, *pending.body.splitlines()]
-        lines += [f"({pending.body_bytes:,} bytes in all)"] * (
-            pending.body_bytes > len(pending.body.encode())
-        )
-        shown = "".join(f"  {printable(line)}\n" for line in lines)
-        terminal.write(
-            f"The command wants to send this destructive request:\n{shown}Send it? [y/N] ".encode()
-        )
+    with contextlib.suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as terminal:
+        termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed earlier is no answer to this
+        terminal.write(_question(pending).encode())
         return terminal.readline().strip().lower() in (b"y", b"yes")
     return None
 

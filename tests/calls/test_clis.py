@@ -19,7 +19,9 @@ def host(start_calls, upstream):
         {"methods": ["POST"], "paths": ["/*/purge"], "effect": "destructive"},
         {"methods": ["DELETE"], "paths": ["/drafts/*"], "effect": "write"},
     ]
-    return start_calls({"x": (cli_for(upstream.port, {"requests": requests}), {})})
+    return start_calls(
+        {"x": (cli_for(upstream.port, {"requests": requests, "varyingHeaders": ["X-Run-*"]}), {})}
+    )
 
 
 def test_a_cli_is_stamped_and_given_its_input(host, upstream, api):
@@ -83,6 +85,20 @@ def test_an_approval_does_not_cover_a_second_request_or_a_changed_one(host, upst
     held = host.cli("x", f"POST https://{api}/a/purge in=$PWD")  # which is another folder each time
     again = host.decide(held)
     assert again.pending["body"] != held.pending["body"] and not upstream.seen
+
+
+def test_an_approval_covers_every_header_but_those_known_to_vary(host, upstream, api):
+    held = host.cli("x", "+Content-Profile:$PWD", f"DELETE https://{api}/1 body")
+    assert held.pending["headers"].keys() == {
+        "accept-encoding",
+        "connection",
+        "content-profile",
+        "content-type",
+    }
+    again = host.decide(held)
+    assert again.pending["headers"] != held.pending["headers"] and not upstream.seen
+    varying = host.cli("x", "+X-Request-Id:$PWD", "+X-Run-Folder:$PWD", f"DELETE https://{api}/1")
+    assert (host.decide(varying).success, sent(upstream)) == (True, ["DELETE /1"])
 
 
 def test_declining_and_what_counts_as_destructive(host, upstream, api):
@@ -167,7 +183,6 @@ def test_a_get_with_an_effect_is_never_repeated(start_calls, upstream, api):
 def test_a_grants_budgets_cover_what_is_sent_and_how_long_it_runs(host, upstream, api):
     grant = host.grant_for("x", budgets={"requests": 1})
     held = host.cli("x", f"DELETE https://{api}/1 body", run={"grant": grant}, id="{braces}")
-    assert list(held.pending["headers"]) == ["content-type"]
     assert host.decide(held).success and sent(upstream) == ["DELETE /1"]
     grant = host.grant_for("x", budgets={"deadlineSeconds": 0.3})
     assert "TIMEOUT" in host.call("x/do", "import time; time.sleep(20)", run={"grant": grant}).code

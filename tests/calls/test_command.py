@@ -1,10 +1,12 @@
 """`egress-broker call` and `pin`, and the helper for tool authors."""
 
+import contextlib
 import io
 import json
 import os
 import pty
 import re
+import select
 import shlex
 import subprocess
 import time
@@ -30,6 +32,33 @@ def options(tmp_path, upstream, write):
     write("upstream-ca.pem", CA.pem.decode())
     write("base.yaml", network=policy_for()["network"])
     return ["call", "--tools", "tools.yaml", "--base-policy", "base.yaml", "--ledger", "state/calls.db"]
+
+
+@pytest.fixture
+def at_a_terminal(options, tmp_path):
+    """Starts `call`, and gives its process and the person's end of its terminal."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments):
+            ours, theirs = pty.openpty()
+            command = ["setsid", "-cw", BIN / "egress-broker", *options, *arguments]
+            process = subprocess.Popen(
+                command, cwd=tmp_path, env=clean_environment(KEY=KEY), stdin=theirs, stdout=subprocess.PIPE
+            )
+            stack.enter_context(process)
+            stack.callback(os.close, ours)  # which hangs up on it
+            stack.callback(os.close, theirs)
+            return process, ours
+
+        yield start
+
+
+def prompt(terminal):
+    shown = b""
+    while b"[y/N]" not in shown:
+        assert select.select([terminal], [], [], 30)[0], shown
+        shown += os.read(terminal, 1000)
+    return shown.decode()
 
 
 def test_the_documented_command(tmp_path):
@@ -80,29 +109,31 @@ def test_a_batch_and_exit_statuses(cli, options):
     ("typed", "error"),
     [(b"y\n", None), (b"\n", "EXEC_ACTION_CONFIRMATION_DECLINED"), (b"\x03", "TOOL_VENDOR_CANCELLED")],
 )
-def test_a_person_at_a_terminal_is_asked(options, tmp_path, upstream, api, typed, error):
-    ours, theirs = pty.openpty()
-    command = [
-        "setsid",
-        "-cw",
-        BIN / "egress-broker",
-        *options,
-        "--cli",
-        "x/tk",
-        "--",
-        f"DELETE https://{api}/1 \x1b[2Jtext",
-    ]
-    with subprocess.Popen(
-        command, cwd=tmp_path, env=clean_environment(KEY=KEY), stdin=theirs, stdout=subprocess.PIPE
-    ) as process:
-        shown = b""
-        while b"[y/N]" not in shown:
-            shown += os.read(ours, 1000)
-        assert f"DELETE https://{api}/1".encode() in shown and b"\x1b" not in shown and not upstream.seen
-        os.write(ours, typed)
-        assert (json.load(process.stdout).get("error"), len(upstream.seen)) == (error, int(not error))
-    os.close(ours)
-    os.close(theirs)
+def test_a_person_at_a_terminal_is_asked(at_a_terminal, upstream, api, typed, error):
+    process, terminal = at_a_terminal("--cli", "x/tk", "--", f"DELETE https://{api}/1 \x1b[2Jtext")
+    shown = prompt(terminal)
+    assert f"DELETE https://{api}/1" in shown and "\x1b" not in shown and not upstream.seen
+    os.write(terminal, typed)
+    assert (json.load(process.stdout).get("error"), len(upstream.seen)) == (error, int(not error))
+
+
+def test_a_batch_asks_for_each_held_call_and_takes_no_answer_in_advance(at_a_terminal, upstream, api):
+    steps = {
+        "a": f"DELETE https://{api}/a",
+        "b": f"DELETE https://{api}/b {'x' * 3000}",
+        "c": f"GET https://{api}/c",
+    }
+    calls = {
+        node: {"cli": "x/tk", "input": {"args": [step]}, "run": ALL | {"turn": "t"}}
+        for node, step in steps.items()
+    }
+    process, terminal = at_a_terminal("--batch", json.dumps({"calls": calls}))
+    assert f"{api}/a" in prompt(terminal)
+    os.write(terminal, b"y\ny\n")
+    assert "Only 2,048 of the body's 3,000 bytes" in prompt(terminal)
+    os.write(terminal, b"n\n")
+    assert json.load(process.stdout)["errors"] == ["b: EXEC_ACTION_CONFIRMATION_DECLINED"]
+    assert [seen.target for seen in upstream.seen] == ["/a", "/c"]
 
 
 def zipped(**files):

@@ -10,6 +10,7 @@ from tests.support.hosts import Host
 from tests.support.tokens import KEY
 
 # One program is every tool and CLI. As a tool it runs input["do"]; as a CLI it sends each argument, `METHOD URL [BODY]`.
+# An argument `+NAME:VALUE` is a header for those that follow.
 PROGRAM = """
 import json, os, sys, time, urllib.error, urllib.request
 import egress_tool
@@ -27,9 +28,13 @@ def tool(given):
     return scope["output"]
 
 if sys.argv[1] == "cli":
+    headers = {}
     for line in sys.argv[2:]:
+        if line[0] == "+":
+            headers.update([os.path.expandvars(line[1:]).split(":", 1)])
+            continue
         try:
-            print(send(*os.path.expandvars(line.lstrip("-")).split(" ", 2)) if " " in line else sys.stdin.read())
+            print(send(*os.path.expandvars(line.lstrip("-")).split(" ", 2), headers=headers) if " " in line else sys.stdin.read())
         except urllib.error.HTTPError:
             if line[0] != "-":
                 raise
