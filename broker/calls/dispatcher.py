@@ -126,6 +126,7 @@ class Dispatcher:
         if isinstance(claimed, Answer):
             reason = claimed.metadata.reason or "the ledger has this answer"
             return self._record(call, claimed, request_id, began, reason, notes={"fromLedger": True})
+        claimed.stopped = self._closing  # which may have come while it was being claimed
         task = asyncio.create_task(self._work(claimed, request_id, began))
         self._running[task] = claimed
         task.add_done_callback(self._running.pop)
@@ -149,9 +150,8 @@ class Dispatcher:
         except Exception as error:
             log.error("call %s failed", request_id, exc_info=error)
             code = Code.EXEC_ACTION_EFFECT_UNKNOWN if claim.dispatched else Code.EXECUTION_FAILED
-            answer = Answer.refusal(
-                Denial(code, reason := f"unexpected {type(error).__name__}"), dispatched=claim.dispatched
-            )
+            reason = f"unexpected {type(error).__name__}"
+            answer = Answer.refusal(Denial(code, reason), dispatched=claim.dispatched)
         answer.metadata.request_id = request_id
         answer = await claim.settle(answer, again)
         notes = attempt.notes | ({"approved": claim.approved} if claim.approved else {})
@@ -175,9 +175,9 @@ class Dispatcher:
         for claim in filter(None, map(self._running.get, tasks)):
             claim.stopped = claim.stopped or Denial(Code.CANCELLED, why)
 
-    def close(self, why: str) -> None:
+    def interrupt(self, why: str) -> None:
         """Cancels every call, and any that follows."""
-        self._closing = Denial(Code.CANCELLED, why)
+        self._closing = self._ledger.interrupted = Denial(Code.CANCELLED, why)
         self._stop(why, list(self._running))
 
     async def shut_down(self, grace: float) -> None:

@@ -22,6 +22,7 @@ from broker.codes import Code, Denial
 BEAT_SECONDS, DEAD_SECONDS = 1, 6
 APPROVAL_SECONDS = 3600
 _POLL_SECONDS = 0.05
+_ANY_CALL = ""  # the digest of an id that was cancelled before its call came
 _NO_RESULT = Denial(Code.EXEC_ACTION_EFFECT_UNKNOWN, "the call was dispatched, and no result was recorded")
 
 
@@ -44,20 +45,15 @@ class Claim:
         self._ledger, self.call, self.entry, self._row = ledger, call, entry, row
         self.approved, self.dispatched = entry.approved, False
         self.stopped: Denial | None = None
-        self._turn = asyncio.Lock()
+        self._writing = asyncio.Lock()
         self._beating = asyncio.create_task(self._beat()) if row else None
 
     async def _write(self, entry: Entry) -> bool:
-        assert self.call.id
-        row = await self._ledger.swap(self.call.id, self._row, entry)
-        if (
-            not row
-            and (found := await self._ledger.read(self.call.id))
-            and found[0].owner == entry.owner != ""
-        ):
-            row = await self._ledger.swap(
-                self.call.id, found[1], entry
-            )  # a write that seemed to fail had not
+        ledger, call_id = self._ledger, self.call.id
+        assert call_id
+        row = await ledger.swap(call_id, self._row, entry)
+        if not row and (found := await ledger.read(call_id)) and found[0].owner == entry.owner:
+            row = await ledger.swap(call_id, found[1], entry)  # a write that seemed to fail had not
         if row:
             self._row, self.entry = row, entry
         else:
@@ -68,12 +64,12 @@ class Claim:
         while not self.stopped:
             await asyncio.sleep(BEAT_SECONDS)
             with contextlib.suppress(Denial):
-                async with self._turn:
+                async with self._writing:
                     await self._write(replace(self.entry, at=time.time()))
 
     async def dispatch(self) -> None:
-        async with self._turn:
-            if self._row:
+        async with self._writing:
+            if self._row and not self.stopped:
                 await self._write(replace(self.entry, state="dispatched"))
         if self.stopped:
             raise self.stopped
@@ -81,29 +77,29 @@ class Claim:
 
     async def settle(self, answer: Answer, again: Run | None = None) -> Answer:
         """Returns the answer that stands. `again` is the run for a second start, if the call is held."""
-        async with self._turn:
+        async with self._writing:
             if self._beating:
                 self._beating.cancel()
         if not (self._row or answer.pending):
             return answer
-        self.call = replace(self.call, id=self.call.id or str(uuid.uuid4()))
-        stored = _stored(self.call.id, answer)
+        call_id = self.call.id or str(uuid.uuid4())
+        self.call, stored = replace(self.call, id=call_id), _stored(call_id, answer)
         entry = Entry(self.entry.digest, "done", self.entry.owner, stored)
         if answer.pending and again:
             entry = replace(entry, state="held", call=replace(self.call, run=again), at=time.time())
         for _ in range(2):
             with contextlib.suppress(Denial):
-                return (
-                    stored if await self._write(entry) else await self._ledger.answer_to(self.call.id or "")
-                )
+                return stored if await self._write(entry) else await self._ledger.answer_to(call_id)
         return Answer.refusal(_NO_RESULT, dispatched=True) if self.dispatched else answer
 
 
-def _stored(call_id: str | None, answer: Answer) -> Answer:
+def _stored(call_id: str, answer: Answer) -> Answer:
     return replace(answer, metadata=replace(answer.metadata, stored=True, call_id=call_id))
 
 
 class Ledger:
+    interrupted: Denial | None = None  # once set, nobody waits for another's work
+
     def __init__(self, table: Table) -> None:
         self._table = table
 
@@ -114,7 +110,9 @@ class Ledger:
     async def swap(self, call_id: str, old: Row | None, entry: Entry) -> Row | None:
         return await self._table.swap(f"call:{call_id}", old, msgspec.json.encode(entry))
 
-    async def _end(self, call_id: str, entry: Entry, row: Row, why: Denial, dispatched: bool = False) -> None:
+    async def _end(
+        self, call_id: str, entry: Entry, row: Row | None, why: Denial, dispatched: bool = False
+    ) -> None:
         answer = _stored(call_id, Answer.refusal(why, dispatched=dispatched, repeatable=False))
         answer.metadata.request_id = str(uuid.uuid4())
         await self.swap(call_id, row, Entry(entry.digest, "done", answer=answer))
@@ -124,10 +122,9 @@ class Ledger:
         last, since = None, time.monotonic()
         while found := await self.read(call_id):
             entry, row = found
-            if digest not in (None, entry.digest):
-                raise Denial(
-                    Code.ALREADY_INVOKED, "this id was used for a call with another tool, input, user or turn"
-                )
+            if digest and entry.digest not in (digest, _ANY_CALL):
+                reason = "this id was used for a call with another tool, input, user or turn"
+                raise Denial(Code.ALREADY_INVOKED, reason)
             if row != last:
                 last, since = row, time.monotonic()
             dead = time.monotonic() - since > DEAD_SECONDS
@@ -138,6 +135,8 @@ class Ledger:
                 await self._end(call_id, entry, row, _NO_RESULT, dispatched=True)
             elif entry.state in ("done", "held") or dead:
                 break
+            elif self.interrupted:
+                raise Denial(self.interrupted.code, self.interrupted.reason)
             else:
                 await asyncio.sleep(_POLL_SECONDS)
         return found
@@ -149,22 +148,21 @@ class Ledger:
 
     async def answer_to(self, call_id: str) -> Answer:
         if not (answer := (await self._existing(call_id))[0].answer):
-            raise Denial(
-                Code.EXEC_ACTION_NOT_DISPATCHED, "its process ended before dispatch; send the call again"
-            )
+            reason = "its process ended before dispatch; send the call again"
+            raise Denial(Code.EXEC_ACTION_NOT_DISPATCHED, reason)
         return answer
 
     async def claim(self, call: Call) -> Claim | Answer:
         entry = Entry(call.digest(), "claimed", str(uuid.uuid4()))
-        if not call.id:
+        if not (call_id := call.id):
             return Claim(self, call, entry, None)
         while True:
-            earlier, row = await self._at_rest(call.id, entry.digest) or (None, None)
+            earlier, row = await self._at_rest(call_id, entry.digest) or (None, None)
             if earlier and earlier.answer:
                 return earlier.answer
             if earlier:  # it was never dispatched, so it can be taken over, with any approval
                 entry, call = replace(earlier, owner=entry.owner), earlier.call or call
-            if row := await self.swap(call.id or "", row, entry):
+            if row := await self.swap(call_id, row, entry):
                 return Claim(self, call, entry, row)
 
     async def decide(self, call_id: str, decision: Decision) -> Claim | Answer:
@@ -185,8 +183,10 @@ class Ledger:
                 return Claim(self, entry.call, again, taken)
 
     async def cancel(self, call_id: str) -> Answer:
-        """Whoever works on it, on any host, finds out at the next beat."""
-        while (found := await self.read(call_id)) and found[0].state != "done":
+        """Whoever works on it, on any host, finds out at the next beat. Its call may also be yet to come."""
+        while True:
+            entry, row = await self.read(call_id) or (Entry(_ANY_CALL, "claimed"), None)
+            if entry.state == "done":
+                return await self.answer_to(call_id)
             why = Denial(Code.CANCELLED, "the call was cancelled")
-            await self._end(call_id, *found, why, dispatched=found[0].state != "claimed")
-        return await self.answer_to(call_id)
+            await self._end(call_id, entry, row, why, dispatched=entry.state != "claimed")

@@ -30,7 +30,7 @@ def call_once(
 
             def interrupt() -> None:
                 interrupted.set()
-                dispatcher.close("the command was interrupted")
+                dispatcher.interrupt("the command was interrupted")
 
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, interrupt)
@@ -52,10 +52,8 @@ async def _with_approval(
     dispatcher: Dispatcher, answer: Answer, ask: Ask, interrupted: asyncio.Event
 ) -> Answer:
     while answer.pending and (call_id := answer.metadata.call_id):
-        asking, waiting = (
-            asyncio.create_task(apart(ask, answer.pending)),
-            asyncio.create_task(interrupted.wait()),
-        )
+        asking = asyncio.create_task(apart(ask, answer.pending))
+        waiting = asyncio.create_task(interrupted.wait())
         await asyncio.wait([asking, waiting], return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
         if not asking.done():

@@ -160,8 +160,9 @@ def test_a_cancelled_batch_starts_no_further_call(start_calls, upstream, api):
         with pytest.raises(TypeError):
             client.call("x/do", run=RUN)
         client.call("x/do", {}, run=RUN)
-        with pytest.raises(api_client.NotFoundError):
+        with pytest.raises(api_client.CancelledError) as raised:
             client.result("b")
+    assert (raised.value.details.get("dispatched"), len(upstream.seen)) == (None, 1)
 
 
 def refusal(code, **more):

@@ -9,6 +9,7 @@ import re
 import select
 import shlex
 import subprocess
+import threading
 import time
 import zipfile
 from email.utils import formatdate
@@ -19,11 +20,11 @@ import requests
 import yaml
 
 from broker import tool
-from tests.support.brokers import BIN, ROOT, clean_environment, policy_for
+from tests.support.brokers import BIN, ROOT, clean_environment, eventually, policy_for
 from tests.support.calls import ALL, cli_for, write_tools
 from tests.support.providers import as_json
 from tests.support.tokens import KEY
-from tests.support.upstream import CA
+from tests.support.upstream import CA, Reply
 
 
 @pytest.fixture
@@ -134,6 +135,23 @@ def test_a_batch_asks_for_each_held_call_and_takes_no_answer_in_advance(at_a_ter
     os.write(terminal, b"n\n")
     assert json.load(process.stdout)["errors"] == ["b: EXEC_ACTION_CONFIRMATION_DECLINED"]
     assert [seen.target for seen in upstream.seen] == ["/a", "/c"]
+
+
+def test_ctrl_c_ends_the_wait_for_a_call_that_another_process_runs(at_a_terminal, tmp_path, upstream, api):
+    upstream.reply = Reply(wait=(release := threading.Event()))
+    step = {"id": "one", "cli": "x/tk", "input": {"args": [f"GET https://{api}/"]}, "run": ALL}
+    first, _ = at_a_terminal("--batch", json.dumps({"calls": {"a": step}}))
+    eventually(lambda: upstream.seen)
+    calls = {"a": step, "b": {"tool": "x/none", "run": ALL}}  # its record shows that the other is waiting
+    second, terminal = at_a_terminal("--batch", json.dumps({"calls": calls}), "--audit", "second.jsonl")
+    eventually(lambda: (log := tmp_path / "second.jsonl").exists() and log.read_text())
+    os.write(terminal, b"\x03")
+    second.wait(30)
+    release.set()
+    assert [json.load(each.stdout)["errors"][:1] for each in (first, second)] == [
+        [],
+        ["a: TOOL_VENDOR_CANCELLED"],
+    ]
 
 
 def zipped(**files):

@@ -77,6 +77,14 @@ def test_a_kill_after_dispatch_is_unknown_ever_after(another_host, upstream, api
     assert (answers[0].metadata, len(upstream.seen)) == (answers[1].metadata, 1)
 
 
+def test_a_cancel_that_overtakes_its_call_still_stops_it(start_calls, upstream, api):
+    host = start_calls()
+    cancelled = host.ask("POST", "/calls/one/cancel")
+    late = host.call("x/do", f"send('POST', 'https://{api}/', 'x')", id="one")
+    assert (cancelled.code, late.code, late.metadata.get("dispatched")) == ("CANCELLED", "CANCELLED", None)
+    assert not upstream.seen
+
+
 def test_a_dead_store_sends_nothing(start_calls, store, upstream, api):
     host, script = start_calls(None, *store.options, environment=STORE_KEY), f"send('GET', 'https://{api}/')"
     assert host.call("x/do", "output = 'a private result'", id="a-private-id").success
