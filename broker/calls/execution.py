@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import math
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,26 +81,38 @@ class Execution:
         outcome, folder = Outcome(), Path(tempfile.mkdtemp(prefix="egress-call-")).resolve()
         try:
             private = await asyncio.to_thread(self._prepare, folder, grant)
-            created = await self.supervisor.create(NewSandbox(f"unix:{folder / tiers.SOCKET}"))
-            sandbox = self.supervisor.find(created.id)
-            sandbox.on_record = outcome.note
-            try:
+            async with self._sandbox(folder, outcome) as (sandbox, created):
                 state = await self.supervisor.install_in(sandbox, grant, gate)
                 plan = await asyncio.to_thread(self._plan, folder, command, created, state.env, private)
                 seconds = min(self.extension.timeout, grant.budgets.deadline_seconds or math.inf)
                 await self._launch(plan, folder, sandbox, seconds, outcome)
                 if gate and outcome.started and (held := await sandbox.report()):
                     outcome.pending = msgspec.convert(held, Pending)
-            finally:
-                receipt = await self.supervisor.destroy(sandbox.id)
-            if not receipt.complete:  # so some of its requests may have no record
-                outcome.repeatable = False
-                outcome.failure = outcome.failure or Denial(Code.EGRESS_UNAVAILABLE, "its worker was killed")
         except Denial as denial:
             outcome.failure = denial
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         return outcome
+
+    @contextlib.asynccontextmanager
+    async def _sandbox(self, folder: Path, outcome: Outcome) -> AsyncIterator[tuple[Sandbox, CreatedSandbox]]:
+        # A socket's path may have only 107 bytes, however long TMPDIR is.
+        handle = os.open(folder, os.O_PATH)
+        try:
+            created = await self.supervisor.create(NewSandbox(f"unix:/proc/self/fd/{handle}/{tiers.SOCKET}"))
+        finally:
+            os.close(handle)
+        sandbox = self.supervisor.find(created.id)
+        sandbox.on_record = outcome.note
+        try:
+            yield sandbox, created
+        finally:
+            try:
+                await self.supervisor.destroy(sandbox.id)
+            finally:
+                outcome.repeatable &= sandbox.complete  # or else some of its requests may have no record
+        if not sandbox.complete:
+            outcome.failure = outcome.failure or Denial(Code.EGRESS_UNAVAILABLE, "its worker was killed")
 
     def _prepare(self, folder: Path, grant: Grant) -> Private:
         try:

@@ -25,6 +25,11 @@ class Attachment(NamedTuple):
     environment: dict[str, str]
 
 
+def _canonical(address: Address) -> Address:
+    """One socket has one name here. It is bound as it was spelled, since that name may be too long."""
+    return Unix(address.path.parent.resolve() / address.path.name) if isinstance(address, Unix) else address
+
+
 class Addresses:
     """Each is taken until its sandbox is destroyed, or a crashed one's guest would reach the next."""
 
@@ -45,8 +50,6 @@ class Addresses:
             networks = [ip_network(text, strict=False) for text in request.allow_client]
             if isinstance(asked, Unix) and not asked.path.is_absolute():
                 raise ValueError("the path of a Unix socket must be absolute")
-            if isinstance(asked, Unix):  # one socket has one name here, however it is spelled
-                asked = Unix(asked.path.parent.resolve() / asked.path.name)
             if networks and not isinstance(asked, Tcp):
                 raise ValueError("allowClient is for TCP listeners")
             token = secrets.token_urlsafe(24) if listeners.is_exposed(asked) and not networks else ""
@@ -66,14 +69,13 @@ class Addresses:
 
     def _bind(self, asked: Address) -> tuple[socket.socket, Address]:
         try:
-            if asked in self._taken:
+            if _canonical(asked) in self._taken:
                 raise OSError("another sandbox has it")
             listener = listeners.bind(asked)
         except OSError as error:
-            raise Denial(
-                Code.EGRESS_UNAVAILABLE, f"cannot listen on {asked}: {error}", lasting=True
-            ) from None
-        if (address := listeners.as_bound(asked, listener)) not in self._taken:
+            reason = f"cannot listen on {asked}: {error}"
+            raise Denial(Code.EGRESS_UNAVAILABLE, reason, lasting=True) from None
+        if (address := _canonical(listeners.as_bound(asked, listener))) not in self._taken:
             return listener, address
         with listener:  # the kernel picked a crashed sandbox's port; while this holds it, it picks another
             return self._bind(asked)

@@ -1,7 +1,13 @@
 """Declared command-line tools, and the approval of what they would destroy."""
 
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.support.brokers import eventually
 from tests.support.calls import ALL, MICROVM, cli_for
 from tests.support.providers import OAuthServer
 from tests.support.tokens import AWKWARD, KEY
@@ -178,6 +184,15 @@ def test_a_get_with_an_effect_is_never_repeated(start_calls, upstream, api):
     answer = host.decide(host.cli("x", f"GET https://{api}/", f"GET https://{api}/wipe"))
     assert (answer.code, answer.metadata["retryable"]) == ("EGRESS_FAILED", False)
     assert sent(upstream).count("GET /wipe") == 1
+
+
+def test_a_write_whose_record_died_with_its_worker_is_not_retryable(host, upstream, api):
+    upstream.reply = Reply(wait=threading.Event())
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(host.cli, "x", f"POST https://{api}/ x")
+        eventually(lambda: upstream.seen)
+        os.kill(host.ask("GET", "/sandboxes").sandboxes[0]["pid"], signal.SIGKILL)
+    assert (running.result().code, running.result().metadata["retryable"]) == ("EGRESS_UNAVAILABLE", False)
 
 
 def test_a_grants_budgets_cover_what_is_sent_and_how_long_it_runs(host, upstream, api):

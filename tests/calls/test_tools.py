@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import subprocess
-import tempfile
 import time
 from email.utils import formatdate
 from pathlib import Path
@@ -21,8 +19,13 @@ SIGNED_IN = "{'Authorization': 'Bearer ' + os.environ['TOKEN']}"
 
 
 @pytest.mark.parametrize("tier", ["managed", "microvm"])
-def test_a_tool_runs_once_with_its_account(start_calls, upstream, api, tier):
-    host = start_calls({"x": (manifest_for(upstream.port), {"tier": tier})}, sections={"launcher": MICROVM})
+def test_a_tool_runs_once_with_its_account(start_calls, upstream, api, tmp_path, tier):
+    (scratch := tmp_path / ("longer-than-a-sockets-path" * 5)).mkdir()
+    host = start_calls(
+        {"x": (manifest_for(upstream.port), {"tier": tier})},
+        sections={"launcher": MICROVM},
+        environment={"TMPDIR": str(scratch)},
+    )
     script = f"print('a line'); output = [send('POST', 'https://{api}/', given['text'], {SIGNED_IN}), dict(os.environ)]"
     answer = host.call("x/do", {"do": script, "text": "héllo"}, {"user": "ann"}, idempotencyKey="k1")
     (text, variables), (seen,) = answer.output, upstream.seen
@@ -44,9 +47,8 @@ def test_a_tool_runs_once_with_its_account(start_calls, upstream, api, tier):
     )
 
 
-def test_a_tool_is_isolated_and_leaves_nothing(start_calls, upstream, api, request):
-    scratch = tempfile.mkdtemp()  # a socket's path must be short
-    request.addfinalizer(lambda: shutil.rmtree(scratch))
+def test_a_tool_is_isolated_and_leaves_nothing(start_calls, upstream, api, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
     host = start_calls(environment={"TMPDIR": str(scratch)})
     script = f"""
 import http.client, socket

@@ -44,7 +44,7 @@ else:
 # It stands for a hypervisor and a guest: a relay from the guest's port to the socket, and then the job.
 LAUNCHER = """
 import asyncio, json, os, shutil
-folder = os.environ["EGRESS_CALL_DIR"]
+os.chdir(folder := os.environ["EGRESS_CALL_DIR"])
 
 async def copy(reader, writer):
     while data := await reader.read(65536):
@@ -52,7 +52,7 @@ async def copy(reader, writer):
     writer.close()
 
 async def relay(reader, writer):
-    other_reader, other_writer = await asyncio.open_unix_connection(f"{folder}/proxy.sock")
+    other_reader, other_writer = await asyncio.open_unix_connection("proxy.sock")
     await asyncio.gather(copy(reader, other_writer), copy(other_reader, writer), return_exceptions=True)
 
 async def main():
