@@ -78,8 +78,9 @@ def _checked(
             each.covers(host.host) and host.port in (None, each.port) for each in granted
         ),
     }
-    for fault in (fault for fault, applies in faults.items() if applies):
-        raise Denial(Code.CLI_INVALID_CREDENTIAL_HOSTS, f"{host} in credentialHosts {fault}")
+    for fault, applies in faults.items():
+        if applies:
+            raise Denial(Code.CLI_INVALID_CREDENTIAL_HOSTS, f"{host} in credentialHosts {fault}")
     return host
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from broker.calls.dispatcher import Dispatcher
 from broker.calls.messages import Answer, Batch, Call, Decision, Pending, Summary
-from broker.calls.service import dispatching
+from broker.calls.service import dispatching, table_at
 from broker.host.service import Settings, supervise
 from broker.host.supervisor import Supervisor
 from broker.host.threads import apart
-from broker.process import starting
 
 type Ask = Callable[[Pending], bool | None]  # None if nobody can be asked
 
@@ -21,11 +20,10 @@ def call_once(
 ) -> Answer | Summary:
     """Raises a `Denial` if it cannot start."""
     settings = Settings(base_policy=base_policy, audit=audit, spares=1, grace=0)
-    with starting("make the ledger's folder"):
-        ledger.parent.mkdir(0o700, parents=True, exist_ok=True)
+    table = table_at(ledger)  # first, since the audit log may be in its folder
 
     async def work(supervisor: Supervisor) -> Answer | Summary:
-        async with dispatching(tools, ledger, settings, supervisor) as dispatcher:
+        async with dispatching(tools, table, settings, supervisor) as dispatcher:
             interrupted, terminal = asyncio.Event(), asyncio.Lock()
 
             def interrupt() -> None:

@@ -9,7 +9,7 @@ from broker.host.messages import timestamp
 from broker.scan.scanner import Scanner
 from broker.scan.small import SmallSearch
 
-MAX_LOG = 8192
+_KEPT = 8192  # characters, from the end of a tool's log
 
 
 def call_record(
@@ -35,7 +35,7 @@ def call_record(
         "turn": call and call.run.turn,
         "pending": answer.pending and answer.pending.request,
         # Masked with plenty to spare, so that the cut cannot leave the end of a token.
-        "log": tool_log and conceal(tool_log[-4 * MAX_LOG :].decode(errors="replace"))[-MAX_LOG:],
+        "log": tool_log and conceal(tool_log[-4 * _KEPT :].decode(errors="replace"))[-_KEPT:],
     }
     if answer.error:
         record |= {
@@ -43,7 +43,7 @@ def call_record(
             "code": answer.error,
             "childExecId": request_id,
             "executionTier": "none",
-            "planeReason": conceal(reason[: 4 * MAX_LOG] or answer.metadata.reason or "")[:MAX_REASON],
+            "planeReason": conceal(reason[: 4 * _KEPT] or answer.metadata.reason or "")[:MAX_REASON],
             "sent": answer.metadata.dispatched,
         }
     return record | {name: value for name, value in optional.items() if value}

@@ -38,7 +38,7 @@ class Failed(Exception):
         self.answer.output = output or {}
 
 
-def _check(outcome: Outcome) -> None:
+def _expect_finished(outcome: Outcome) -> None:
     if len(outcome.stderr) > MAX_LOG:
         raise Failed(Denial(Code.PROTOCOL_INVALID, f"its log is larger than {MAX_LOG} bytes"), outcome)
     if len(outcome.stdout) > MAX_RESULT:
@@ -66,7 +66,7 @@ def _exited(outcome: Outcome) -> _Error:
 
 
 def of_tool(outcome: Outcome) -> Answer:
-    _check(outcome)
+    _expect_finished(outcome)
     try:
         result = msgspec.json.decode(outcome.stdout, type=_Result)
         if is_too_deep(result.output):
@@ -74,13 +74,11 @@ def of_tool(outcome: Outcome) -> Answer:
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         if outcome.status:
             raise _failed(outcome, _exited(outcome)) from None
-        raise Failed(
-            Denial(Code.PROTOCOL_INVALID, f"its result is not as described: {error}"), outcome
-        ) from None
+        invalid = Denial(Code.PROTOCOL_INVALID, f"its result is not as described: {error}")
+        raise Failed(invalid, outcome) from None
     if not result.success:
-        raise _failed(
-            outcome, result.error if isinstance(result.error, _Error) else _Error(result.error or "")
-        )
+        said = result.error if isinstance(result.error, _Error) else _Error(result.error or "")
+        raise _failed(outcome, said)
     if outcome.status:
         raise _failed(outcome, _exited(outcome))
     return Answer(True, result.output, Details(False, dispatched=True))
@@ -105,7 +103,7 @@ def of_cli(outcome: Outcome) -> Answer:
         if outcome.pending:
             return Answer(False, {}, Details(False, dispatched=True), pending=outcome.pending)
         raise Failed(outcome.stopped, outcome)
-    _check(outcome)
+    _expect_finished(outcome)
     output = {"exitCode": outcome.status, "stdout": outcome.stdout.decode(errors="replace")}
     if outcome.status:
         raise _failed(outcome, _exited(outcome), output)

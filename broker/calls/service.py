@@ -51,25 +51,26 @@ ROUTES = (
 # fmt: on
 
 
+def table_at(ledger: Path) -> FileTable:
+    with starting("make the ledger's folder"):
+        ledger.parent.mkdir(0o700, parents=True, exist_ok=True)
+    return FileTable(ledger)
+
+
+def _catalog(tools: Path | None) -> Catalog:
+    return load_catalog(tools) if tools else Catalog()
+
+
 @contextlib.asynccontextmanager
 async def dispatching(
-    tools: Path | None, ledger: Path, settings: Settings, supervisor: Supervisor
+    tools: Path | None, table: Table, settings: Settings, supervisor: Supervisor
 ) -> AsyncIterator[Dispatcher]:
     """Raises a `Denial` if it cannot start."""
-    catalog, hidden = load_catalog(tools) if tools else Catalog(), [settings.audit] if settings.audit else []
-    hidden += filter(None, (settings.ca_key, settings.tls_key))
-    table: Table
-    if server := getattr(supervisor.issuer.store, "server", None):
-        table = SharedTable(server)
-    else:
-        table = FileTable(ledger)
-        hidden += table.files
-        if tools:
-            with starting("make the ledger's folder"):
-                ledger.parent.mkdir(0o700, parents=True, exist_ok=True)
-            await table.get("")
-    dispatcher = Dispatcher(supervisor, catalog, table, hidden)
+    hidden = [*filter(None, (settings.audit, settings.ca_key, settings.tls_key)), *table.files]
+    dispatcher = Dispatcher(supervisor, _catalog(tools), table, hidden)
     try:
+        if tools:
+            await table.get("")  # so that a ledger which cannot be used stops the start
         yield dispatcher
     finally:
         await dispatcher.shut_down(settings.grace)
@@ -82,10 +83,15 @@ async def layer(
 ) -> AsyncIterator[Layer]:
     def refresh() -> None:
         try:
-            dispatcher.catalog, dispatcher.catalog_failure = load_catalog(tools) if tools else Catalog(), None
+            dispatcher.catalog, dispatcher.catalog_failure = _catalog(tools), None
         except Denial as denial:
             dispatcher.catalog_failure = denial
             log.error("%s: reload failed, so no call is made\n%s", denial.code, denial.reason)
 
-    async with dispatching(tools, ledger, settings, supervisor) as dispatcher:
+    table: Table
+    if server := getattr(supervisor.issuer.store, "server", None):
+        table = SharedTable(server)
+    else:  # a host with no tools needs no state folder
+        table = table_at(ledger) if tools else FileTable(ledger)
+    async with dispatching(tools, table, settings, supervisor) as dispatcher:
         yield Layer(dispatcher, ROUTES, refresh)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sqlite3
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from broker.host.shared_server import SharedServer
 
 _BUSY_SECONDS = 2
+_INSERT = "INSERT OR IGNORE INTO ledger VALUES (?, ?)"
+_UPDATE = "UPDATE ledger SET value = ? WHERE key = ? AND value = ?"
 _SWAP = """
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[2])
@@ -29,6 +32,8 @@ class Row(NamedTuple):
 class Table(Protocol):
     """Each method may raise GRANT_STORE_UNAVAILABLE."""
 
+    files: Sequence[Path] = ()  # which no tool may read
+
     async def get(self, key: str) -> Row | None: ...
 
     async def swap(self, key: str, old: Row | None, new: bytes) -> Row | None:
@@ -37,7 +42,7 @@ class Table(Protocol):
     async def close(self) -> None: ...
 
 
-class FileTable:
+class FileTable(Table):
     """Several processes may share the file."""
 
     def __init__(self, file: Path) -> None:
@@ -62,31 +67,28 @@ class FileTable:
                 time.sleep(0.01)
         return database
 
-    async def _ask(self, statement: str, *values: object) -> list[Any]:
-        def ask() -> list[Any]:
+    async def _ask[T](
+        self, statement: str, values: Sequence[object], read: Callable[[sqlite3.Cursor], T]
+    ) -> T:
+        def ask() -> T:
             self._database = self._database or self._open()
-            return self._database.execute(statement, values).fetchall()
+            return read(self._database.execute(statement, values))
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, ask)
         except (sqlite3.Error, OSError) as error:
             lasting = not isinstance(error, sqlite3.OperationalError)
-            raise Denial(
-                Code.GRANT_STORE_UNAVAILABLE, f"the ledger {self.files[0]} failed: {error}", lasting=lasting
-            ) from None
+            reason = f"the ledger {self.files[0]} failed: {error}"
+            raise Denial(Code.GRANT_STORE_UNAVAILABLE, reason, lasting=lasting) from None
 
     async def get(self, key: str) -> Row | None:
-        rows = await self._ask("SELECT value FROM ledger WHERE key = ?", key)
+        rows = await self._ask("SELECT value FROM ledger WHERE key = ?", [key], sqlite3.Cursor.fetchall)
         return Row(rows[0][0], rows[0][0]) if rows else None
 
     async def swap(self, key: str, old: Row | None, new: bytes) -> Row | None:
-        if old:
-            done = await self._ask(
-                "UPDATE ledger SET value = ? WHERE key = ? AND value = ? RETURNING 1", new, key, old.version
-            )
-        else:
-            done = await self._ask("INSERT OR IGNORE INTO ledger VALUES (?, ?) RETURNING 1", key, new)
-        return Row(new, new) if done else None
+        statement, values = (_UPDATE, [new, key, old.version]) if old else (_INSERT, [key, new])
+        changed = await self._ask(statement, values, lambda cursor: cursor.rowcount)
+        return Row(new, new) if changed else None
 
     async def close(self) -> None:
         if self._database:
@@ -94,7 +96,7 @@ class FileTable:
         self._thread.shutdown(wait=False)
 
 
-class SharedTable:
+class SharedTable(Table):
     def __init__(self, server: "SharedServer") -> None:
         self._server = server
 
@@ -104,9 +106,8 @@ class SharedTable:
         if sealed is None:
             return None
         if (value := self._server.open(key, sealed)) is None:
-            raise Denial(
-                Code.GRANT_STORE_UNAVAILABLE, "the ledger has been altered in the store", lasting=True
-            )
+            reason = "the ledger has been altered in the store"
+            raise Denial(Code.GRANT_STORE_UNAVAILABLE, reason, lasting=True)
         return Row(value, sealed)
 
     async def swap(self, key: str, old: Row | None, new: bytes) -> Row | None:

@@ -241,3 +241,14 @@ def test_the_base_policy_sets_ceilings(start_host, upstream, api):
         fetch(sandbox, api, "POST", body=body).code for body in (b"x" * 51, b"scrydon_secret_key", b"x", b"x")
     ]
     assert codes == ["REQUEST_TOO_LARGE", "CREDENTIAL_PLACEMENT_DENIED", None, "EGRESS_BUDGET_EXHAUSTED"]
+
+
+def test_a_store_that_refuses_the_password_is_not_worth_retrying(start_host, store, policy):
+    host = start_host(*store.options, environment=STORE_KEY)
+    sandbox, grant = host.create(), host.issue(policy)
+    store.client.config_set("requirepass", "a-made-up-password")
+    store.client.client_kill_filter(_type="normal", skipme=True)
+    failures = [host.issue(policy), host.install(sandbox, grant), host.ask("GET", "/calls/one")]
+    assert [(each.code, each.metadata["retryable"]) for each in failures] == [
+        ("GRANT_STORE_UNAVAILABLE", False)
+    ] * 3
