@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from broker.codes import Code, Denial
 from broker.credentials.environment import placeholder_variables, proxy_variables
@@ -107,12 +107,8 @@ def bind(grant: Grant, base: Base) -> tuple[Policy, dict[str, Value]]:
     try:
         own = _parse(grant.policy)
         credentials, secrets = _credentials(own, grant.secrets, base)
-        limits = _capped(
-            {name: getattr(own.limits, name) for name in Limits.__struct_fields__}, base.ceilings
-        )
-        limits = _capped(
-            limits, {"requests": grant.budgets.requests, "deadline": grant.budgets.deadline_seconds}
-        )
+        budgets = {"requests": grant.budgets.requests, "deadline": grant.budgets.deadline_seconds}
+        limits = _capped(_capped(asdict(own.limits), base.ceilings), budgets)
         policy = replace(
             own,
             allow=tuple(replace(rule, settings=_capped(rule.settings, base.ceilings)) for rule in own.allow),
@@ -157,28 +153,33 @@ def _parse(text: str) -> Policy:
 def _credentials(
     own: Policy, given: Mapping[str, str], base: Base
 ) -> tuple[dict[str, Credential], dict[str, Value]]:
-    if (
-        not given.keys() <= own.credentials.keys()
-    ):  # no name is quoted, in case it is a value in the wrong place
+    if not given.keys() <= own.credentials.keys():
+        # No name is quoted, in case it is a value in the wrong place.
         raise ValueError("`secrets` has a name that the policy's `credentials` lacks")
     credentials, secrets = dict(base.credentials), {}
     for name, credential in own.credentials.items():
-        if (
-            name in base.credentials
-            and base.credentials[name].exclusive
-            and (name in given or credential.hosts != base.credentials[name].hosts)
-        ):
-            raise ValueError(
-                f"credential {name!r} is exclusive in the base policy, so its secret and hosts stay"
-            )
-        if name not in given and name in base.credentials:
-            credentials[name] = _narrowed(base.credentials[name], credential)
+        operators = base.credentials.get(name)
+        if operators and name not in given:
+            credentials[name] = _narrowed(operators, credential)
         else:
             credentials[name] = credential
             if secret := value_of(credential, given.get(name, "").encode()):
                 secrets[name] = secret
                 _check_not_excluded(credential, base)
+        if (
+            operators
+            and operators.exclusive
+            and (name in given or not _guards_alike(operators, credentials[name]))
+        ):
+            raise ValueError(
+                f"credential {name!r} is exclusive in the base policy, so its secret, hosts and auth stay"
+            )
     return credentials, secrets
+
+
+def _guards_alike(one: Credential, other: Credential) -> bool:
+    """Other accounts are looked for on a credential's hosts, and in the places that its `auth` names."""
+    return (one.hosts, one.auth) == (other.hosts, other.auth)
 
 
 def _check_not_excluded(brought: Credential, base: Base) -> None:

@@ -73,9 +73,10 @@ def test_a_slow_command_does_not_hold_up_a_grant(start_host, upstream, policy, t
         ({"key": {"paths": ["/**"]}}, "GRANT_INVALID"),
         ({"key": {"oauth2": {"token_url": "https://other.test/", "client_id": "a"}}}, "GRANT_INVALID"),
         ({"key": {"hosts": ["api.test:1"]}}, "GRANT_INVALID"),
+        ({"key": {"auth": ["bearer"]}}, "GRANT_INVALID"),  # another account could then go in X-Account
         ({"own": {}}, "GRANT_INVALID"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_grant_can_only_narrow(start_host, upstream, api, asked, code):
     key = {
@@ -83,6 +84,7 @@ def test_a_grant_can_only_narrow(start_host, upstream, api, asked, code):
         "hosts": ["api.test"],
         "methods": ["GET"],
         "paths": ["/a", "/b"],
+        "auth": ["bearer", "header:X-Account"],
         "exclusive": True,
     }
     host = start_host(
