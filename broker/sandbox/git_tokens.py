@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 from broker.credentials.placeholders import basic_credentials
 from broker.policy.hosts import parse_url
-from broker.policy.model import Policy
+from broker.policy.model import PLACEHOLDER_PREFIX, Policy
 
 _SECTION = re.compile(rb'\s*\[\s*([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?')
 _HEADER = re.compile(rb'(?i)(\bextraheader\s*=\s*)"?\s*([\w-]+)\s*:\s*([^"#;\r\n]*?)\s*(?:["#;].*)?\s*\Z')
@@ -27,7 +27,7 @@ class GitTokens:
         self.found: set[bytes] = set()
 
     def _placeholder(self, token: bytes, url: bytes, placement: str) -> bytes | None:
-        if b"scrydon_secret_" in token:
+        if PLACEHOLDER_PREFIX.encode() in token:
             return token
         if _SEARCHABLE.fullmatch(token):
             self.found.add(token)

@@ -37,6 +37,7 @@ class Guard:
         self._view, self._private = view, private
         self.git = GitTokens(private.policy, private.secrets)
         self.surprises: dict[str, list[Path]] = {}  # what it did that the user did not ask for, by reason
+        self.covered: list[Path] = []  # files with a secret that would show if the host replaced them
 
     def apply(self, roots: Sequence[Path], tools: Tools) -> None:
         """Of two covers for one file the first stays, so the stricter ones come first."""
@@ -56,20 +57,22 @@ class Guard:
             view.cover(path)
 
         code = own_code.to_lock(writable)
-        self.surprises["read-only, since the broker runs it"] = [
-            p for p in code if view.can_write(p.resolve())
-        ]
+        locked = [path for path in code if view.can_write(path.resolve())]
+        exposed = [path for path in by_commands if view.can_write(path.resolve())]
+        self.surprises["read-only, since the broker runs it"] = locked
         for path in sorted([*private.inputs, *hidden, *code], key=lambda each: len(each.resolve().parts)):
             self._lock(path)
         for path, content in hidden.items():
             self._hide(path, content)
-        self.surprises["empty, since a secret's command reads it"] = [
-            p for p in by_commands if view.covers(p.resolve())
-        ]
+        emptied = [path for path in by_commands if view.covers(path.resolve())]
+        self.surprises["empty, since a secret's command reads it"] = emptied
         self._follow_hard_links(found.hard_links, hidden, inodes, roots)
         others = [*found.settings, *tools.settings, *private.inputs]
-        covered = scrub(view, self.git, [*found.git_settings, Path("/etc/gitconfig")], others, private.values)
-        self.surprises["read-only, with a placeholder for its secret"] = covered
+        scrubbed = scrub(
+            view, self.git, [*found.git_settings, Path("/etc/gitconfig")], others, private.values
+        )
+        self.surprises["read-only, with a placeholder for its secret"] = scrubbed
+        self.covered = [path for path in (*exposed, *scrubbed) if any(view.places(path.resolve().parent))]
 
     def _sources(self) -> Iterator[tuple[str, Source]]:
         policy = self._private.policy
@@ -121,9 +124,7 @@ class Guard:
     def _follow_hard_links(
         self, links: list[Path], hidden: dict[Path, bytes], named: set[int], roots: Sequence[Path]
     ) -> None:
-        packages = self.surprises[
-            "read-only, since it shares files with the broker (try UV_LINK_MODE=copy)"
-        ] = []
+        packages: list[Path] = []
         for link in (link for link in links if link.stat().st_nlink > 1):
             if same := [content for path, content in hidden.items() if path.exists() and path.samefile(link)]:
                 self._view.cover(link, same[0])
@@ -132,6 +133,7 @@ class Guard:
             elif self._view.can_write(link):  # a package has too many files for a mount each
                 self._view.lock(link.parent)
                 packages.append(link.parent)
+        self.surprises["read-only, since it shares files with the broker (try UV_LINK_MODE=copy)"] = packages
 
 
 def _check_streams(inputs: Sequence[Path], hidden: Sequence[Path]) -> None:
@@ -140,7 +142,9 @@ def _check_streams(inputs: Sequence[Path], hidden: Sequence[Path]) -> None:
         status = os.fstat(number)
         if stat.S_ISDIR(status.st_mode):
             raise CannotIsolate(f"{name} is a folder, which would lead out of the sandbox")
-        for path in [*hidden, *(inputs if number else ())] if not stat.S_ISCHR(status.st_mode) else ():
+        if stat.S_ISCHR(status.st_mode):  # a terminal, or /dev/null
+            continue
+        for path in [*hidden, *(inputs if number else ())]:
             if os.path.exists(path) and os.path.samestat(status, os.stat(path)):
                 raise CannotIsolate(
                     f"the command's {name} is {path}, which the broker uses; name another file"

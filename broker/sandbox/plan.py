@@ -37,10 +37,8 @@ class Job:
     directory: Path | None = None  # by default, this process's
 
 
-def isolated_plan(
-    job: Job, private: Private, ca_files: Mapping[str, bytes]
-) -> tuple[dict[str, Any], set[bytes]]:
-    """Also returns the tokens that it hid. The first of the plan's ports is the proxy's."""
+def isolated_plan(job: Job, private: Private, ca_files: Mapping[str, bytes]) -> tuple[dict[str, Any], Guard]:
+    """Also returns the guard, which knows what it hid. The first of the plan's ports is the proxy's."""
     policy, view, directory = private.policy, View(), job.directory or Path.cwd()
     # 80 and 443 are always open, so that a request for an unlisted host is told why it fails.
     hosts = [rule.host for rule in policy.allow]
@@ -65,7 +63,7 @@ def isolated_plan(
     )
     plan = _command(job, own, client, private)
 
-    system.add_system(view, ca_files, ca_files[PUBLIC_FILE])
+    system.add_system(view, ca_files)
     roots = share(view, directory, job.mounts)
     tools = system.Tools(view)
     variables = plan["environment"]
@@ -80,7 +78,7 @@ def isolated_plan(
         more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
         log.info("%s: %s%s", why, printable(", ".join(map(os.path.relpath, paths[:_NAMED]))), more)
     place = {"directory": str(directory), "steps": view.steps(), "ports": [proxy_port, *ports]}
-    return plan | place | {"isolated": True}, guard.git.found
+    return plan | place | {"isolated": True}, guard
 
 
 def open_plan(job: Job, private: Private, proxy: str, ca_folder: Path) -> dict[str, Any]:

@@ -63,29 +63,3 @@ def out_of_reach(policy: Policy, writable: Sequence[Path]) -> Policy:
             network, parent_proxy=replace(parent, password=replace(parent.password, variables=path))
         )
     return replace(policy, credentials=credentials, network=network)
-
-
-class Covers:
-    """Secrets' files in writable folders. The mount that hides one goes if the host replaces the file."""
-
-    def __init__(self, policy: Policy, writable: Sequence[Path]) -> None:
-        files = filter(None, (credential.source.file for credential in policy.credentials.values()))
-        self._inodes = {file: _inode(file) for file in files if can_be_changed(file, writable)}
-
-    def __bool__(self) -> bool:
-        return bool(self._inodes)
-
-    def broken(self) -> CannotIsolate | None:
-        for file, inode in self._inodes.items():
-            if _inode(file) != inode:
-                return CannotIsolate(
-                    f"{file} was replaced in a folder that the command shares, so it may have read the "
-                    "new secret; keep the file elsewhere"
-                )
-        return None
-
-
-def _inode(file: Path) -> int | None:
-    with contextlib.suppress(OSError):
-        return file.stat().st_ino
-    return None

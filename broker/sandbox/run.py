@@ -36,13 +36,14 @@ from broker.proxy.listeners import Tcp
 from broker.proxy.own_ports import OwnPorts
 from broker.proxy.server import Server
 from broker.sandbox import own_code
+from broker.sandbox.covers import Covers
 from broker.sandbox.dns import serve_socket
 from broker.sandbox.guard import Private
 from broker.sandbox.launcher import linux
 from broker.sandbox.mounts import writable_paths
 from broker.sandbox.plan import Job, isolated_plan, open_plan
 from broker.sandbox.process import Launcher
-from broker.sandbox.refreshing import Covers, out_of_reach
+from broker.sandbox.refreshing import out_of_reach
 from broker.sandbox.supervision import Supervision, hold_signals
 from broker.sandbox.view import CannotIsolate
 from broker.scan.small import SmallSearch
@@ -107,12 +108,11 @@ def run(settings: Settings, launcher: Launcher, on_record: Callable[[Record], No
     private = Private(policy, roots, {secret: name for name, secret in secrets.searched()}, inputs, outputs)
 
     authority, own_ports = Authority.fresh(), OwnPorts()
-    plan, tokens = (
-        isolated_plan(settings.job, private, ca_files.public_files(authority))
-        if settings.isolated
-        else (None, set())
-    )
-    hidden = [("git", token) for token in tokens - private.values.keys()]
+    plan, hidden = None, []
+    if settings.isolated:
+        plan, guard = isolated_plan(settings.job, private, ca_files.public_files(authority))
+        hidden = [("git", token) for token in guard.git.found - private.values.keys()]
+        covers.add(guard.covered)
     snapshot = make_snapshot(policy, secrets._replace(others=hidden), report_only=settings.report_only)
     store = Store(snapshot, Rotation())
     chain = make_chain(store, log, custom, own_ports, Metrics(), settings.execution_id)

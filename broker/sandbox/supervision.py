@@ -53,9 +53,9 @@ class Supervision:
             os.set_blocking(pipe.fileno(), False)
             self._loop.add_reader(pipe.fileno(), self._read, pipe, kept)
         late = Denial(Code.TIMEOUT, "the command was still running at the deadline")
-        timer = seconds is not None and self._loop.call_later(
-            max(0, seconds), self._stop, late, signal.SIGTERM
-        )
+        timer = None
+        if seconds is not None:
+            timer = self._loop.call_later(max(0, seconds), self._stop, late, signal.SIGTERM)
 
         with contextlib.suppress(TimeoutError, OSError):
             async with asyncio.timeout(None) as self._patience:
@@ -123,14 +123,11 @@ class Supervision:
             while True:
                 if hasattr(signal, "sigwaitinfo"):
                     number, cause = signal.sigwaitinfo(held)[:2]
+                    from_keyboard = cause == _FROM_KEYBOARD
                 else:  # macOS does not say who sent it
                     number, terminal = signal.sigwait(held), self._launcher.terminal
-                    cause = _FROM_KEYBOARD * (
-                        number == signal.SIGINT and terminal.present and terminal.is_ours()
-                    )
-                self._loop.call_soon_threadsafe(
-                    self._on_signal, signal.Signals(number), cause == _FROM_KEYBOARD
-                )
+                    from_keyboard = number == signal.SIGINT and terminal.present and terminal.is_ours()
+                self._loop.call_soon_threadsafe(self._on_signal, signal.Signals(number), from_keyboard)
 
     def _on_signal(self, number: signal.Signals, from_keyboard: bool) -> None:
         if number in _PASSED_ON:

@@ -25,9 +25,8 @@ class Survey:
 
     def search(self, root: Path) -> None:
         if not root.is_dir():
-            (self.git_settings if root.name in (*_GIT_SETTINGS, *_IN_A_GIT_FOLDER) else self.settings).append(
-                root
-            )
+            of_git = root.name in (*_GIT_SETTINGS, *_IN_A_GIT_FOLDER)
+            (self.git_settings if of_git else self.settings).append(root)
             return
         top = str(root)
         folders = [top]

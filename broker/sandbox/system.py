@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from broker.proxy.ca_files import PUBLIC_FILE
 from broker.sandbox.launcher.network import BROKER_ADDRESS
 from broker.sandbox.view import HOME, Step, View, follow
 
@@ -40,7 +41,7 @@ def homes() -> list[Path]:
     return [*([Path(os.environ["HOME"]).resolve()] if os.environ.get("HOME") else []), *account_home()]
 
 
-def add_system(view: View, ca_files: Mapping[str, bytes], ca_pem: bytes) -> None:
+def add_system(view: View, ca_files: Mapping[str, bytes]) -> None:
     for place in _SCRATCH:
         view.put(place, Step("folder", writable=True))
     view.put(Path("/var/run"), Step("link", "/run"))
@@ -55,7 +56,7 @@ def add_system(view: View, ca_files: Mapping[str, bytes], ca_pem: bytes) -> None
         view.cover(path)
     for store in _TRUST_STORES.split():  # for clients that read no variable
         if os.path.isfile(store):
-            view.cover(Path(store).resolve(), ca_pem)
+            view.cover(Path(store).resolve(), ca_files[PUBLIC_FILE])
 
 
 def _own_settings() -> dict[str, str]:

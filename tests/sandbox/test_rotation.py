@@ -52,3 +52,21 @@ def test_replacing_a_secret_in_a_shared_folder_ends_the_run(run, upstream, api):
     eventually(lambda: upstream.seen)
     run.write("../next", "the-second-value").rename(secret)
     assert (process.wait(), "was replaced in a folder" in process.stderr.read()) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("app/.env", {"env": "KEY"}), ("app/token", {"command": ["cat", "work/app/token"]})]
+)
+def test_so_does_replacing_any_other_file_whose_secret_was_covered(run, name, source):
+    file = run.write(name, KEY)
+    run.policy(**bound_to(source))
+    process = run.start("sh", "-c", "echo; exec sleep 30")
+    process.stdout.readline()
+    run.write("../next", KEY).rename(file)
+    assert (process.wait(), f"{name} was replaced" in process.stderr.read()) == (2, True)
+
+
+def test_the_command_may_move_a_covered_file_with_its_folder(run):
+    run.write("app/.env", KEY)
+    result = run.sh("mv app moved; sleep 0.2; cat moved/.env")
+    assert (result.returncode, result.stdout) == (0, "scrydon_secret_key")

@@ -117,12 +117,10 @@ def _supervise(plan: Plan, control: socket.socket) -> None:
 def _tell_the_rest(command: int, asked: int, plan: Plan) -> None:
     """If the command was asked to stop, its children get the rest of the grace."""
     if asked != signal.SIGTERM or plan["terminal"]:  # or else its group has been told already
+        # In a PID namespace, -1 is all that the command started.
+        rest = -1 if plan["isolated"] and os.getpid() == 1 else -command
         with contextlib.suppress(OSError):
-            # In a PID namespace, -1 is all that the command started.
-            os.kill(
-                -1 if plan["isolated"] and os.getpid() == 1 else -command,
-                signal.SIGTERM if asked else signal.SIGKILL,
-            )
+            os.kill(rest, signal.SIGTERM if asked else signal.SIGKILL)
 
 
 def _signal(command: int, number: int, plan: Plan) -> None:

@@ -141,7 +141,8 @@ class _Builder:
         pts = self._mount_point("/dev/pts", is_folder=True)
         linux.mount("devpts", pts, "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=666,mode=620")
         with contextlib.suppress(PermissionError):  # a container hides parts of it, and little needs it
-            linux.mount("sysfs", self._mount_point("/sys", is_folder=True), "sysfs", _INERT | 1)
+            sysfs = self._mount_point("/sys", is_folder=True)
+            linux.mount("sysfs", sysfs, "sysfs", _INERT | linux.READ_ONLY)
 
         proc = self._mount_point("/proc", is_folder=True)
         linux.mount("proc", proc, "proc", _INERT)
