@@ -124,15 +124,18 @@ class Guard:
     def _follow_hard_links(
         self, links: list[Path], hidden: dict[Path, bytes], named: set[int], roots: Sequence[Path]
     ) -> None:
-        packages: list[Path] = []
+        folders: dict[Path, None] = {}
         for link in (link for link in links if link.stat().st_nlink > 1):
             if same := [content for path, content in hidden.items() if path.exists() and path.samefile(link)]:
                 self._view.cover(link, same[0])
             elif link.stat().st_ino in named or link.parent in roots:
                 self._view.lock(link)
-            elif self._view.can_write(link):  # a package has too many files for a mount each
-                self._view.lock(link.parent)
-                packages.append(link.parent)
+            else:  # a package has too many files for a mount each
+                folders[link.parent] = None
+        packages = []
+        for folder in filter(self._view.can_write, folders):  # lazily, since each lock covers those below it
+            self._view.lock(folder)
+            packages.append(folder)
         self.surprises["read-only, since it shares files with the broker (try UV_LINK_MODE=copy)"] = packages
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from broker.proxy.ca_files import PUBLIC_FILE
 from broker.sandbox.launcher.network import BROKER_ADDRESS
-from broker.sandbox.view import HOME, Step, View, follow
+from broker.sandbox.view import HOME, Step, View, follow, upwards
 
 CA_FOLDER = Path("/run/egress-broker")
 _SYSTEM = "/usr /etc /bin /sbin /lib /lib32 /lib64 /libx32 /nix/store /gnu/store /run/current-system/sw"
@@ -94,6 +94,7 @@ class Tools:
     def __init__(self, view: View) -> None:
         self._view = view
         self._homes = homes()
+        self._too_broad = {above for each in (*self._homes, *_SCRATCH) for above in upwards(each)}
         self._seen: set[Path] = set()
         self.special: list[Path] = []  # sockets and pipes beside the programs
         self.settings: list[Path] = []  # files there that may hold a secret
@@ -109,14 +110,10 @@ class Tools:
     def _show(self, path: Path) -> bool:
         """Not through a link that an earlier command may have pointed at anything."""
         real, links = follow(path)
-        if fit := os.path.exists(real) and not (
-            self._is_broad(real) or any(map(self._view.can_write, links))
-        ):
-            self._view.show(path)
-        return fit
-
-    def _is_broad(self, real: Path) -> bool:
-        return any(other.is_relative_to(real) for other in (*self._homes, *_SCRATCH))
+        if real in self._too_broad or not os.path.exists(real) or any(map(self._view.can_write, links)):
+            return False
+        self._view.show(path)
+        return True
 
     def _add_folder(self, folder: Path) -> None:
         if not (os.path.isdir(folder) and self._show(folder)) or (real := folder.resolve()) in self._seen:
@@ -134,7 +131,7 @@ class Tools:
                     self.special.append(Path(entry))
 
     def _add_beside(self, prefix: Path) -> None:
-        if self._is_broad(prefix) or (prefix.name == ".local" and prefix.parent in self._homes):
+        if prefix in self._too_broad or (prefix.name == ".local" and prefix.parent in self._homes):
             names = _BESIDE_IN_HOME
         else:
             names = f"{_BESIDE} {_BESIDE_GO}" if os.path.isdir(prefix / "pkg/tool") else _BESIDE

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,17 +26,23 @@ class Step(NamedTuple):
 
 def follow(path: Path) -> tuple[Path, list[Path]]:
     """Its real path, and every link on the way there."""
-    real, links = Path("/"), list[Path]()
+    real, links = "/", list[Path]()  # as text, which is several times quicker
     rest = list(reversed(path.absolute().parts[1:]))
     while rest:
         part = rest.pop()
-        real = real.parent if part == ".." else real / part
+        real = os.path.dirname(real) if part == ".." else os.path.join(real, part)
         if len(links) < _MAX_LINKS and os.path.islink(real):
-            links.append(real)
-            text = real.readlink()
-            real = Path("/") if text.is_absolute() else real.parent
+            links.append(Path(real))
+            text = links[-1].readlink()
+            real = "/" if text.is_absolute() else os.path.dirname(real)
             rest += reversed(text.parts[text.is_absolute() :])
-    return real, links
+    return Path(real), links
+
+
+@lru_cache(maxsize=1024)
+def upwards(path: Path) -> tuple[Path, ...]:
+    """It, and each folder above it. The same paths are asked for often, and pathlib is slow to make these."""
+    return (path, *path.parents)
 
 
 class View:
@@ -53,13 +60,13 @@ class View:
         self._bound_at[real].add(place)
 
     def _step_over(self, place: Path) -> Path | None:
-        return next((above for above in (place, *place.parents) if above in self._steps), None)
+        return next((above for above in upwards(place) if above in self._steps), None)
 
     def places(self, real: Path) -> Iterator[tuple[Path, Path, bool]]:
         """Each place of a host's file, with that of the mount which shows it, and if it is writable."""
-        for above in (real, *real.parents):
+        for above in upwards(real):
             for mount in sorted(self._bound_at.get(above, ())):
-                place, step = mount / real.relative_to(above), self._steps[mount]
+                place, step = mount.joinpath(*real.parts[len(above.parts) :]), self._steps[mount]
                 if self._step_over(place) == mount and step[:2] == ("bind", str(above)):
                     yield place, mount, step.writable
 
