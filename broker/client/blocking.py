@@ -31,6 +31,7 @@ class Client:
 
     def __init__(self, address: str, **options: Any) -> None:
         self._client, self._loop = AsyncClient(address, **options), asyncio.new_event_loop()
+        self._closed, self._closing = threading.Event(), threading.Lock()  # shared with those of `until`
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="egress-broker client", daemon=True
         )
@@ -43,8 +44,6 @@ class Client:
         return view
 
     def _wait[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if self._loop.is_closed():
-            raise ConfigurationError(Code.REQUEST_INVALID.text, "the client is closed")
         ended, tasks = threading.Event(), list[asyncio.Task[T]]()
 
         async def work() -> T:  # so that a wrong argument is raised to the caller too
@@ -55,7 +54,10 @@ class Client:
             task.add_done_callback(lambda _: ended.set())
 
         if not (self._cancel and self._cancel.is_set()):
-            self._loop.call_soon_threadsafe(begin)
+            with self._closing:  # or it could be handed to a loop that has stopped
+                if self._closed.is_set():
+                    raise ConfigurationError(Code.REQUEST_INVALID.text, "the client is closed")
+                self._loop.call_soon_threadsafe(begin)
             try:
                 while not ended.wait(_LOOK_SECONDS if self._cancel else None):
                     if self._cancel and self._cancel.is_set():
@@ -78,11 +80,14 @@ class Client:
             await asyncio.gather(*others, return_exceptions=True)
             await self._client.close()
 
-        if not self._loop.is_closed():
-            asyncio.run_coroutine_threadsafe(close(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        with self._closing:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+        asyncio.run_coroutine_threadsafe(close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def __enter__(self) -> Self:
         return self

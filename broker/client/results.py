@@ -50,10 +50,8 @@ class ToolResult:
         if not self.code:
             return output
         parts = [f"{self.code}: {self.message}"]
-        if said := " ".join(
-            str(self.details[key]) for key in ("status", "providerCode") if key in self.details
-        ):
-            parts.append(f"The provider answered {said}.")
+        if said := [str(self.details[key]) for key in ("status", "providerCode") if key in self.details]:
+            parts.append(f"The provider answered {' '.join(said)}.")
         if self.retry_after is not None:
             parts.append(f"Wait {self.retry_after} seconds before another try.")
         return " ".join([*parts, output] if self.output else parts)

@@ -144,9 +144,8 @@ class AsyncClient(Transport):
 
     async def classify(self, turn: str, level: str) -> str:
         """Raises the turn to at least `level`, and returns its level."""
-        return str(
-            (await self._send("POST", _path("turns", turn), {"level": level}, repeatable=True))["level"]
-        )
+        answer = await self._send("POST", _path("turns", turn), {"level": level}, repeatable=True)
+        return str(answer["level"])
 
     async def _make(self, call: Json) -> ToolResult:
         ids = [call["id"]] if "id" in call else []

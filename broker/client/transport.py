@@ -5,7 +5,6 @@ import json
 import random
 import ssl
 from collections.abc import Callable
-from itertools import count
 from typing import Any, Self
 
 import httpx
@@ -63,11 +62,11 @@ class Transport:
             )
         except (ValueError, OSError, httpx.InvalidURL) as error:
             raise errors.ConfigurationError(Code.REQUEST_INVALID.text, str(error)) from None
+        bearer = {"Authorization": f"Bearer {token}"} if token else {}
         self._http = httpx.AsyncClient(
             base_url="http://control" if socket else address,
             transport=httpx.AsyncHTTPTransport(trust, uds=socket, limits=httpx.Limits(max_connections=None)),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {token}"} if token else {}),
+            headers={"Content-Type": "application/json", **bearer},
             timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             trust_env=False,
         )
@@ -87,17 +86,15 @@ class Transport:
             content = None if body is None else json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise errors.ValidationError(Code.REQUEST_INVALID.text, f"this is not JSON: {error}") from None
-        for attempt in count():
+        retries = self._retries if repeatable else 0
+        for attempt in range(retries):
             try:
                 return await self._once(method, path, body, content, attempt)
             except BrokerError as error:
-                wait = error.retry_after or 0
-                if not (
-                    repeatable and attempt < self._retries and _may_pass(error) and wait <= self._longest_wait
-                ):
+                if not _may_pass(error) or (wait := error.retry_after or 0) > self._longest_wait:
                     raise
             await asyncio.sleep(wait + _FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1))
-        raise AssertionError
+        return await self._once(method, path, body, content, retries)
 
     async def _once(
         self, method: str, path: str, body: Any, content: bytes | None, attempt: int
@@ -106,12 +103,11 @@ class Transport:
             self._on_request(view_of(method, path, attempt, None, self._http.headers, body))
         try:
             response = await self._http.request(method, path, content=content)
-        except httpx.RequestError as error:
+        except (httpx.RequestError, ssl.SSLError) as error:  # httpx wraps only a handshake's
             refused = "CERTIFICATE_VERIFY_FAILED" in str(error)
             kind = errors.ConfigurationError if refused else errors.ConnectionError
-            raise kind(
-                Code.EGRESS_FAILED.text, f"no answer came: {str(error) or type(error).__name__}"
-            ) from None
+            why = str(error) or type(error).__name__
+            raise kind(Code.EGRESS_FAILED.text, f"no answer came: {why}") from None
         try:
             answer = response.json()
         except ValueError:
@@ -142,9 +138,8 @@ def _error(response: httpx.Response, answer: dict[str, Any]) -> BrokerError:
     ]
     details |= {"retryAfter": max(waits)} if waits else {}
     message = str(answer.get("message") or f"the control API answered {status}")
-    return errors.kind_of(code, status)(
-        code, message, status, response.headers.get("x-egress-request-id"), details
-    )
+    kind = errors.kind_of(code, status)
+    return kind(code, message, status, response.headers.get("x-egress-request-id"), details)
 
 
 def _may_pass(error: BrokerError) -> bool:

@@ -37,9 +37,8 @@ def _redact(value: Any, shown: set[str], key: str = "") -> Any:
 def view_of(
     method: str, path: str, attempt: int, status: int | None, headers: Mapping[str, str], body: Any
 ) -> View:
-    shown = (
-        _TEXTS - {"id"} if path.startswith("/v1/grants") else _TEXTS
-    )  # whoever holds a grant's id can use it
+    # Whoever holds a grant's id can use it.
+    shown = _TEXTS - {"id"} if path.startswith("/v1/grants") else _TEXTS
     safe = {name.lower(): value if name.lower() in _HEADERS else REDACTED for name, value in headers.items()}
     return View(
         method, re.sub("(?<=^/v1/grants/).*", REDACTED, path), attempt, status, safe, _redact(body, shown)

@@ -1,7 +1,10 @@
 """`broker.client`: against a real host, and its retries against a scripted server."""
 
 import asyncio
+import contextlib
 import inspect
+import os
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -222,3 +225,40 @@ def test_it_waits_at_least_retry_after(scripted, upstream):
     upstream.reply = lambda _: times.append(time.monotonic()) or replies.pop(0)
     assert scripted.sandboxes() == [] and times[1] - times[0] >= 1
     assert upstream.seen[0].headers["authorization"] == "Bearer a-control-token"
+
+
+def test_broken_tls_after_the_handshake_is_a_connection_error(tmp_path):
+    (tmp_path / "ca.pem").write_bytes(CA.pem)
+    context = CA.context("127.0.0.1")
+
+    def garble(listener):
+        with context.wrap_socket(listener.accept()[0], server_side=True) as connection:
+            connection.recv(65536)
+            os.write(connection.fileno(), b"this is no TLS record")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(garble, listener)
+        address = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        client = Client(address, token="a-control-token", ca_file=str(tmp_path / "ca.pem"), retries=0)
+        with client, pytest.raises(api_client.ConnectionError, match="SSL"):
+            client.sandboxes()
+
+
+def test_closing_leaves_no_other_thread_waiting():
+    def ask(client, asked):
+        with contextlib.suppress(api_client.ConfigurationError):  # it is closed
+            while True:
+                with contextlib.suppress(api_client.ConnectionError, api_client.CancelledError):
+                    client.sandboxes()
+                asked.set()
+
+    for _ in range(10):
+        with Client("unix:/no/such/socket", retries=0) as client:
+            asked = threading.Event()
+            threads = [threading.Thread(target=ask, args=(client, asked), daemon=True) for _ in range(4)]
+            for thread in threads:
+                thread.start()
+            assert asked.wait(30)
+        for thread in threads:
+            thread.join(10)
+            assert not thread.is_alive()
