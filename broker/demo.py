@@ -95,18 +95,9 @@ class _Api(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def _broker(directory: Path) -> Iterator[int]:
-    options = [
-        "--policy",
-        "policy.yaml",
-        "--listen",
-        "127.0.0.1:0",
-        "--state-dir",
-        ".",
-        "--audit",
-        "audit.jsonl",
-    ]
+    options = "--policy policy.yaml --listen 127.0.0.1:0 --state-dir . --audit audit.jsonl"
     environment = {**os.environ, "DEMO_TOKEN": f"made-up-{secrets.token_hex(8)}", "EGRESS_BROKER_TOKEN": ""}
-    command = [sys.executable, "-m", "broker", "serve", *options]
+    command = [sys.executable, "-m", "broker", "serve", *options.split()]
     with subprocess.Popen(
         command, cwd=directory, env=environment, stderr=subprocess.PIPE, text=True
     ) as process:

@@ -47,13 +47,12 @@ def compare(old: Policy, new: Policy) -> Difference:
 
 
 def _same(one: Rules, other: Rules) -> bool:
-    return list(map(_meaning, (*one.allow, None, *one.deny))) == list(
-        map(_meaning, (*other.allow, None, *other.deny))
-    )
+    pairs = zip(one, other, strict=True)
+    return all(list(map(_meaning, ours)) == list(map(_meaning, theirs)) for ours, theirs in pairs)
 
 
-def _meaning(rule: Rule | None) -> object:
-    return rule and (rule.host, rule.network, rule.methods, rule.patterns, rule.settings)
+def _meaning(rule: Rule) -> object:
+    return rule.host, rule.network, rule.methods, rule.patterns, rule.settings
 
 
 class _Search:

@@ -14,7 +14,7 @@ from broker.policy.paths import literal_reading
 from broker.policy.rules import METHODS
 
 
-def origin_of(credential: Credential | None) -> str:
+def source_of(credential: Credential | None) -> str:
     """Its source, and whatever is minted from that."""
     if not credential:
         return "none"

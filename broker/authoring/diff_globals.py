@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from msgspec.structs import replace
 
 from broker.authoring.changes import Change, describe
-from broker.authoring.diff_credentials import origin_of
+from broker.authoring.diff_credentials import source_of
 from broker.authoring.globs import Glob, examples
 from broker.authoring.requests import carrying, request_under
 from broker.policy.cases import Step
@@ -21,9 +21,9 @@ def source_changes(
     """The broker reads or runs these even if no request uses them. `shown` are known to be new."""
     for name, credential in loose.credentials.items():
         earlier, subject = tight.credentials.get(name), f"the source of credential {name!r}"
-        if (was := origin_of(earlier)) != origin_of(credential):
+        if (was := source_of(earlier)) != source_of(credential):
             if earlier or name not in shown or credential.is_minted:
-                yield Change("credential", subject, was, origin_of(credential), step)
+                yield Change("credential", subject, was, source_of(credential), step)
         elif earlier and credential.optional and not earlier.optional:
             yield Change("credential", subject, "required", "optional", step)
     before, after = tight.network.parent_proxy, loose.network.parent_proxy

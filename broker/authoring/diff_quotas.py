@@ -69,9 +69,8 @@ class Quotas:
             # Requests that shared one quota may now draw on several.
             capacities = {successor: _capacity(successor, seconds) for successor in successors}
             if min(sum(capacities.values()), _capacity(overall, seconds)) > most:
-                step = successors[
-                    max(successors, key=lambda each: (bool(successors[each]), capacities[each]))
-                ]
+                roomiest = max(successors, key=lambda each: (bool(successors[each]), capacities[each]))
+                step = successors[roomiest]
                 subject = f"limits.{quota.key}" + (f" of rule {quota.owner!r}" if quota.owner else "")
                 own = quota.owner and None not in successors
                 after = " + ".join(map(_amount, successors)) if own else _amount(overall)

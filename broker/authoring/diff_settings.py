@@ -14,7 +14,7 @@ from broker.authoring.requests import carrying, request_under
 from broker.authoring.samples import sample
 from broker.policy.cases import Response, Step
 from broker.policy.document import Place
-from broker.policy.model import Credential, Limits, Policy, Terms
+from broker.policy.model import PLACEHOLDER_PREFIX, Credential, Limits, Policy, Terms
 from broker.scan.detectors import GROUPS
 
 _ACTIONS = ["block", "redact", "report"]  # from the tightest
@@ -75,7 +75,7 @@ class SettingsDiff:
                 yield Change("credential", subject, was, becomes, example, loose.rules[0].place)
         if tight and upload and (tight.body_placeholders, loose.body_placeholders) == ("check", "text"):
             subject, place = _located("body_placeholders", tight, loose)
-            example = carrying("scrydon_secret_x", "body", step, upload)
+            example = carrying(f"{PLACEHOLDER_PREFIX}x", "body", step, upload)
             yield Change("credential", subject, "check", "text", example, place)
 
     def _scanning(self, step: Step, upload: Step | None, tight: Terms, loose: Terms) -> Iterator[Change]:

@@ -85,6 +85,13 @@ class _Automaton:
             yield char, frozenset(self._reach(positions + anything + (in_segment if char != "/" else [])))
 
 
+def _oddness(before: str, char: str, unnamed: str) -> int:
+    """An example reads best if it spells out no more than it must, and has no empty segment."""
+    if char == "/" == before:
+        return 1000
+    return 1 if char in ("/", unnamed) else 2 + char.isupper()
+
+
 @lru_cache(maxsize=4096)
 def examples(globs: frozenset[Glob]) -> Examples:
     automaton = _Automaton(globs)
@@ -106,14 +113,7 @@ def examples(globs: frozenset[Glob]) -> Examples:
         for char, following in moves:
             effort -= len(following) + 5
             if char != "/" or not dotted:
-                # An example reads best if it spells out no more than it must.
-                cost = (
-                    1000
-                    if char == "/" == path[-1]
-                    else 1
-                    if char in ("/", moves[-1][0])
-                    else 2 + char.isupper()
-                )
+                cost = _oddness(path[-1], char, unnamed=moves[-1][0])
                 heapq.heappush(queue, (oddness + cost, path + char, following))
     return Examples(found, not queue)
 

@@ -53,9 +53,8 @@ class Draft:
             elif record.redirect_target:  # the redirect is judged even if the client does not follow it
                 status = 302 if record.code else record.status  # a denial's record has the broker's status
                 pointed_at[method_after_redirect(record.method, status), record.redirect_target] = None
-            requested[
-                record.method, f"{record.scheme}://{join_authority(record.host, record.port)}{record.path}"
-            ] = None
+            url = f"{record.scheme}://{join_authority(record.host, record.port)}{record.path}"
+            requested[record.method, url] = None
             for name in record.credentials:
                 if not self._base or name not in self._base.credentials:
                     self._credentials[name].add(record.host)
@@ -123,8 +122,8 @@ class Draft:
             for names, patterns in patterns_of.items():
                 rule = Block(host=host_text(origin), methods=list(names))
                 rule |= {"paths": patterns} if self._style != "none" else {}
-                rules.append(rule)
                 rule |= {"allow_private": True} if private else {}
+                rules.append(rule)
             if "DELETE" not in self.seen[origin] and not self._base:
                 tests.append({"request": f"DELETE {origin.origin}/", "expect": Code.EGRESS_DENIED.text})
         return rules, tests
@@ -143,7 +142,9 @@ class Draft:
     def text(self) -> str:
         rules, tests = self._rules_and_tests()
         heading = "".join(f"# {printable(line)}".rstrip() + "\n" for line in self._comments())
-        return heading + "\n".join(map(to_yaml, ({"version": 1}, {"allow": rules}, {"tests": tests})))
+        return heading + "\n".join(
+            [to_yaml({"version": 1}), to_yaml({"allow": rules}), to_yaml({"tests": tests})]
+        )
 
 
 def _listing(title: str, lines: list[str]) -> Iterator[str]:

@@ -163,14 +163,12 @@ class Offline:
         url = self.stand_ins.expand(request.url)
         scheme, authority, path = match.groups() if (match := _URL.match(url)) else (b"", b"", b"")
         scheme = _SCHEMES.get(scheme.lower(), scheme.lower())
-        fields = self._fields(request.headers, size if size else None)
+        fields = self._fields(request.headers, size or None)
         if b"host" not in messages.by_name(fields):
             sendable = messages.well_formed([(b"Host", authority)])
             fields.insert(0, (b"Host", authority if sendable else quote_from_bytes(authority).encode()))
-        method, path = (
-            request.method.encode(errors="replace"),
-            b"/" + _NOT_ASCII.sub(_escaped, path.removeprefix(b"/")),
-        )
+        method = request.method.encode(errors="replace")
+        path = b"/" + _NOT_ASCII.sub(_escaped, path.removeprefix(b"/"))
         if scheme == b"https":
             head = messages.make_request(method, b"", b"", path, b"HTTP/1.1", fields)
             return head, Tunnel(authority, (), tls=True)

@@ -74,9 +74,8 @@ class Origin:
         for number, (group, deny) in enumerate(groups):
             for position, rule in enumerate(group):
                 for text in rule.patterns or [""]:
-                    owners[Glob(paths.literal_reading(text), deny) if text else None].append(
-                        (number, position)
-                    )
+                    glob = Glob(paths.literal_reading(text), deny) if text else None
+                    owners[glob].append((number, position))
         found = examples(frozenset(glob for glob in owners if glob))
         self.complete, method_classes = found.complete, self._method_classes()
         for globs, example in found.paths.items():

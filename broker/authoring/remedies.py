@@ -147,9 +147,8 @@ def _guesses(outcome: Outcome, has_samples: bool) -> Iterator[Patch]:
 
 def _bindings(outcome: Outcome, target: Target) -> Iterator[Patch]:
     data, policy = outcome.review.flow.request.data, outcome.review.policy
-    for credential, placements in outcome.review.snapshot.finder.names_in(
-        data.path, data.headers.fields
-    ).items():
+    named = outcome.review.snapshot.finder.names_in(data.path, data.headers.fields)
+    for credential, placements in named.items():
         if bound := policy.credentials.get(credential):
             if not any(host.matches(target) for host in bound.hosts):
                 yield {"credentials": {credential: {"hosts": [*map(str, bound.hosts), target.origin]}}}
@@ -168,7 +167,10 @@ def _combine(change: Patch, more: Patch) -> Patch:
             same = [
                 r for r in rules if all(r.get(k) == value[0].get(k) for k in ("host", "methods", "paths"))
             ]
-            _combine(same[0], value[0]) if same else rules.extend(value)
+            if same:
+                _combine(same[0], value[0])
+            else:
+                rules += value
         elif isinstance(value, dict):
             _combine(change.setdefault(key, {}), value)
         else:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,14 +33,13 @@ class Suite:
 class Collection:
     """`problems` holds every error in every file. A policy that has any is not among `suites`."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Sequence[Path]) -> None:
         self.library = Library()
         self.problems: list[Problem] = []
         self._suites: dict[Path, Suite | None] = {}
         self._read: list[Path] = []
-        folders, named = [], []
-        for path in paths:
-            folders.append(path) if path.is_dir() else named.append(named_policy(path))
+        folders = [path for path in paths if path.is_dir()]
+        named = [named_policy(path) for path in paths if path not in folders]
         roots = self._parse([*named, *(file for folder in folders for file in self._search(folder))])
         # A file that another includes is judged as part of that one, which may hold its credentials.
         included = {

@@ -106,9 +106,8 @@ def _credentials(loaded: Loaded, survey: "_Survey") -> Iterator[Problem]:
     for name, credential in loaded.policy.credentials.items():
         if isinstance(credential.provider, OAuth2 | GitHubApp):
             target = parse_url(credential.provider.token_url)[0]
-            if target.scheme == "http" and not all_loopback(
-                Resolver().known(target.host, loaded.policy.network) or ()
-            ):
+            addresses = Resolver().known(target.host, loaded.policy.network) or ()
+            if target.scheme == "http" and not all_loopback(addresses):
                 text = f"credential {name!r} would be minted over plain http, which is refused; use https"
                 yield Problem(loaded.files[0].root.at("credentials", name).place, text)
         nodes = loaded.files[0].root.at("credentials", name, "hosts").items()

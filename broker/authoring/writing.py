@@ -25,9 +25,10 @@ _Dumper.add_representer(
 )
 
 
-def to_yaml(value: Any) -> str:
-    top = Block(value) if isinstance(value, dict) else value
-    return yaml.dump(top, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=sys.maxsize)
+def to_yaml(value: dict[str, Any]) -> str:
+    return yaml.dump(
+        Block(value), Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=sys.maxsize
+    )
 
 
 def host_text(target: Target) -> str:

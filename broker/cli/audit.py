@@ -11,6 +11,10 @@ from broker.cli.output import print_json
 from broker.cli.tables import summary_lines
 from broker.observe.text import counted, printable
 
+_format_option = click.option(
+    "--format", "style", type=click.Choice(["text", "json"]), default="text", show_default=True
+)
+
 
 class _SummaryUnlessNamed(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -28,7 +32,7 @@ def audit() -> None:
 @click.option("--head", default="", metavar="HASH", help="A record that must be there, as from a receipt.")
 @click.option("--partial", is_flag=True, help="Accept a log whose earlier files are gone.")
 @click.option("--shared", is_flag=True, help="Accept a log that several brokers wrote at once.")
-@click.option("--format", "style", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@_format_option
 def verify(logs: tuple[Path, ...], head: str, partial: bool, shared: bool, style: str) -> None:
     """Find edited, removed and reordered records. Give rotated files oldest first."""
     from broker.observe.records import LogError, LogReader
@@ -75,7 +79,7 @@ def verify(logs: tuple[Path, ...], head: str, partial: bool, shared: bool, style
 @click.option(
     "--top", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="Rows per table."
 )
-@click.option("--format", "style", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@_format_option
 def summarise(logs: tuple[Path, ...], wanted: str | None, top: int, style: str) -> None:
     """Summarise audit logs, or look up one request."""
     from broker.observe.records import LogError, LogReader

@@ -1,14 +1,15 @@
 """`egress-broker call` and `pin`"""
 
+import codecs
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from broker.cli.common import PATH, CannotAnswer, default_state_dir, ledger_option
-from broker.codes import Denial
+from broker.cli.common import PATH, ledger_option
 from broker.observe.text import log_to_stderr, printable
 
 if TYPE_CHECKING:
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 
 
 def _text(given: str) -> bytes:
+    if not given.startswith("@"):
+        return os.fsencode(given).removeprefix(codecs.BOM_UTF8)
     try:
-        with click.open_file(given[1:], "rb") if given.startswith("@") else contextlib.nullcontext() as file:
-            return (file.read() if file else given.encode(errors="surrogateescape")).removeprefix(
-                b"\xef\xbb\xbf"
-            )
+        with click.open_file(given[1:], "rb") as file:
+            return bytes(file.read()).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ValueError(f"cannot read {given[1:]}: {error.strerror}") from None
 
@@ -47,7 +48,7 @@ def _request(name: str | None, arguments: tuple[str, ...], options: dict[str, An
             "input": msgspec.json.decode(options["input"]) if given_input else given,
             "run": {"tools": options["allow"] or [name], "user": options["user"], "turn": options["turn"]},
         }
-        return msgspec.convert(call, Call)
+        return msgspec.json.decode(msgspec.json.encode(call), type=Call)  # which refuses what is not UTF-8
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise click.UsageError(f"the call is not as described: {error}") from None
 
@@ -96,20 +97,15 @@ def call(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     """Run one of an extension's tools in a sandbox, and print its result or its code as JSON."""
     import msgspec
 
-    from broker.calls.local import call_once
-
-    request, ledger = (
-        _request(name, arguments, options),
-        options["ledger"] or default_state_dir() / "calls.db",
-    )
+    request, ledger = _request(name, arguments, options), options["ledger"]
     if ledger.is_dir():
         raise click.UsageError(f"--ledger takes a file, and {ledger} is a folder")
+
+    from broker.calls.local import call_once
+
     log_to_stderr()
-    try:
-        audit = options["audit"] or ledger.with_name("calls.jsonl")
-        answer = call_once(request, options["tools"], ledger, options["base_policy"], audit, _ask)
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    audit = options["audit"] or ledger.with_name("calls.jsonl")
+    answer = call_once(request, options["tools"], ledger, options["base_policy"], audit, _ask)
     members = msgspec.to_builtins(answer)
     click.echo(json.dumps(members, indent=2))
     answers = members.get("results", {"": members}).values()
@@ -124,7 +120,4 @@ def pin(archive: Path) -> None:
     """Check an extension, which is a zip file or a folder, and print its SHA-256."""
     from broker.calls.archive import Archive
 
-    try:
-        click.echo(Archive(archive, None).sha256)
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    click.echo(Archive(archive, None).sha256)

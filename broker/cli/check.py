@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from broker.cli.common import PATH, CannotAnswer
-from broker.cli.output import Diagnostics, begin_offline, format_option, print_json, safe, scanner
+from broker.cli.output import Diagnostics, begin_offline, collect, format_option, print_json, scanner
 from broker.observe.text import counted
 
 
@@ -15,14 +15,10 @@ from broker.observe.text import counted
 @format_option
 def check(paths: tuple[Path, ...], strict: bool, style: str) -> None:
     """Find every error in policies and test files, and warn of likely mistakes."""
-    from broker.authoring.suites import Collection, Unreadable
     from broker.authoring.warnings import literal_secrets, policy_warnings
 
     begin_offline()
-    try:
-        found = Collection(paths)
-    except Unreadable as error:
-        raise CannotAnswer(safe(error)) from None
+    found = collect(paths)
     if not found.suites and not found.problems:
         raise CannotAnswer("found no policy there")
     warnings = [warning for suite in found.suites for warning in policy_warnings(suite.loaded)]
@@ -31,10 +27,8 @@ def check(paths: tuple[Path, ...], strict: bool, style: str) -> None:
     ]
     warnings = sorted(dict.fromkeys(warnings), key=lambda warning: warning.place)
 
-    diagnostics, groups = (
-        Diagnostics(found.library, found.problems + warnings),
-        {"error": found.problems, "warning": warnings},
-    )
+    diagnostics = Diagnostics(found.library, found.problems + warnings)
+    groups = {"error": found.problems, "warning": warnings}
     if style == "json":
         problems = [diagnostics.as_data(kind, problem) for kind, group in groups.items() for problem in group]
         print_json({"valid": not found.problems, "problems": problems})

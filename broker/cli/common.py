@@ -8,8 +8,6 @@ from typing import Any
 
 import click
 
-from broker.codes import Denial
-
 TOKEN_VARIABLE = "EGRESS_BROKER_TOKEN"
 DEFAULT_LISTEN = "127.0.0.1:3128"
 
@@ -64,19 +62,12 @@ grace_option = click.option(
 
 def ca_options[F: Callable[..., object]](command: F) -> F:
     key = click.option("--ca-key", type=PATH, metavar="FILE", help="Its private key, in PEM.")
-    return click.option("--ca-cert", type=PATH, metavar="FILE", help="Your own CA's certificate, in PEM.")(
-        key(command)
-    )
+    cert = click.option("--ca-cert", type=PATH, metavar="FILE", help="Your own CA's certificate, in PEM.")
+    return cert(key(command))
 
 
 class CannotAnswer(click.ClickException):
     exit_code = 2
-
-    @classmethod
-    def because(cls, denial: Denial) -> "CannotAnswer":
-        from broker.observe.masking import startup_failure
-
-        return cls(startup_failure(denial))
 
 
 def default_state_dir() -> Path:
@@ -95,14 +86,15 @@ state_dir_option = click.option(
 ledger_option = click.option(
     "--ledger",
     type=PATH,
+    default=lambda: default_state_dir() / "calls.db",
     metavar="FILE",
     help="Calls' answers.  [default: ~/.local/state/egress-broker/calls.db]",
 )
 
 
-def check_ca_options(options: dict[str, Any]) -> None:
-    if bool(options["ca_cert"]) != bool(options["ca_key"]):
-        raise CannotAnswer("--ca-cert and --ca-key go together")
+def check_pair(options: dict[str, Any], kind: str) -> None:
+    if bool(options[f"{kind}_cert"]) != bool(options[f"{kind}_key"]):
+        raise CannotAnswer(f"--{kind}-cert and --{kind}-key go together")
 
 
 def proxy_token() -> str:

@@ -45,15 +45,15 @@ def diff(old: Path, new: Path, allow_narrower: bool, style: str) -> None:
     else:
         colour = "red" if found.widenings else "green"
         click.echo(f"{click.style(found.verdict, colour, bold=True)}: {_MEANINGS[found.verdict]}")
-        for rows, mark in zip(
-            groups.values(), (click.style("+", "red"), click.style("-", "green")), strict=True
-        ):
+        marks = (click.style("+", "red"), click.style("-", "green"))
+        for rows, mark in zip(groups.values(), marks, strict=True):
             for row in rows:
                 click.echo(f"\n{mark} " + "\n    ".join(map(safe, _lines(row))))
         for note in notes:
             click.echo(f"\n{note}")
-    for change, row in zip(found.widenings, groups["widenings"], strict=True) if style == "github" else ():
-        annotate("warning", "The policy is wider", "\n".join(_lines(row)), change.place)
+    if style == "github":
+        for change, row in zip(found.widenings, groups["widenings"], strict=True):
+            annotate("warning", "The policy is wider", "\n".join(_lines(row)), change.place)
     if found.widenings or (found.narrowings and not allow_narrower):
         raise SystemExit(1)
 

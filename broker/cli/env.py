@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 from broker.cli.common import DEFAULT_LISTEN, CannotAnswer, policy_option, proxy_token, state_dir_option
-from broker.codes import Denial
 
 _FORMATS: dict[str, Callable[[dict[str, str]], str]] = {
     "sh": lambda values: "\n".join(f"export {name}={shlex.quote(value)}" for name, value in values.items()),
@@ -33,10 +32,7 @@ def env(policy: Path, proxy_url: str, ca_path: str | None, state_dir: Path, styl
     from broker.credentials.environment import client_environment, url_with_token
     from broker.policy.load import load_policy
 
-    try:
-        loaded = load_policy(policy)
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    loaded = load_policy(policy)
     # Absolute, since clients change directory.
     ca_file = Path(ca_path or state_dir / "ca.pem").absolute()
     try:

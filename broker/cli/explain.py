@@ -128,8 +128,6 @@ def _print(answer: dict[str, Any]) -> None:
 
 
 def _section(title: str, lines: list[str]) -> None:
-    click.echo(
-        "\n".join(
-            [click.style(f"\n{title}\n", bold=True), *(f"  {printable(line)}".rstrip() for line in lines)]
-        )
-    )
+    click.secho(f"\n{title}\n", bold=True)
+    for line in lines:
+        click.echo(f"  {printable(line)}".rstrip())

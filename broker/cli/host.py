@@ -15,13 +15,11 @@ from broker.cli.common import (
     admin_option,
     audit_option,
     ca_options,
-    check_ca_options,
-    default_state_dir,
+    check_pair,
     grace_option,
     ledger_option,
     listener,
 )
-from broker.codes import Denial
 from broker.observe.text import log_to_stderr
 
 CONTROL_TOKEN, STORE_KEY = "EGRESS_BROKER_CONTROL_TOKEN", "EGRESS_BROKER_STORE_KEY"
@@ -66,37 +64,39 @@ def _print_document(context: click.Context, _option: click.Parameter, wanted: bo
 @grace_option
 @click.option("--openapi", is_flag=True, is_eager=True, expose_value=False, callback=_print_document,
               help="Print the control API's OpenAPI document, and exit.")  # fmt: skip
-def host(tools: Path | None, ledger: Path | None, **options: Any) -> None:
+def host(tools: Path | None, ledger: Path, **options: Any) -> None:
     """Run a broker for each sandbox on this machine, under a control API.
 
     On TCP, set EGRESS_BROKER_CONTROL_TOKEN. With --store, set EGRESS_BROKER_STORE_KEY alike on every host.
     """
-    from broker.proxy.listeners import Tcp, Vsock
-
     token, store_key = (os.environ.get(name, "").strip() for name in (CONTROL_TOKEN, STORE_KEY))
-    on_tcp = isinstance(options["control"], Tcp)
-    refusals = {
-        "host needs Linux": sys.platform != "linux",
-        "--control is unix:PATH or IP:PORT": isinstance(options["control"], Vsock),
-        "--tls-cert and --tls-key go together": bool(options["tls_cert"]) != bool(options["tls_key"]),
-        f"on TCP, the control API needs --tls-cert, --tls-key, and {_SHORTEST_TOKEN} or more characters in "
-        f"{CONTROL_TOKEN}": on_tcp and not (options["tls_cert"] and len(token) >= _SHORTEST_TOKEN),
-        f"--store needs {_SHORTEST_KEY} or more random characters in {STORE_KEY}, "
-        "as from `openssl rand -hex 32`": options["store"] and len(store_key) < _SHORTEST_KEY,
-        "--store needs the extra `redis`: pip install '.[redis]'": options["store"]
-        and not importlib.util.find_spec("redis"),
-    }
-    for message in (message for message, applies in refusals.items() if applies):
-        raise CannotAnswer(message)
-
-    check_ca_options(options)
+    _check(options, token, store_key)
 
     from broker.calls.service import layer
     from broker.host.service import Settings, run
 
     log_to_stderr()
-    try:
-        calls = partial(layer, tools, ledger or default_state_dir() / "calls.db")
-        run(Settings(token=token, store_key=store_key, **options), calls)
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    run(Settings(token=token, store_key=store_key, **options), partial(layer, tools, ledger))
+
+
+def _check(options: dict[str, Any], token: str, store_key: str) -> None:
+    from broker.proxy.listeners import Tcp, Vsock
+
+    if sys.platform != "linux":
+        raise CannotAnswer("host needs Linux")
+    if isinstance(options["control"], Vsock):
+        raise CannotAnswer("--control is unix:PATH or IP:PORT")
+    check_pair(options, "tls")
+    if isinstance(options["control"], Tcp) and not (options["tls_cert"] and len(token) >= _SHORTEST_TOKEN):
+        raise CannotAnswer(
+            f"on TCP, the control API needs --tls-cert, --tls-key, and {_SHORTEST_TOKEN} or more "
+            f"characters in {CONTROL_TOKEN}"
+        )
+    if options["store"] and len(store_key) < _SHORTEST_KEY:
+        raise CannotAnswer(
+            f"--store needs {_SHORTEST_KEY} or more random characters in {STORE_KEY}, "
+            "as from `openssl rand -hex 32`"
+        )
+    if options["store"] and not importlib.util.find_spec("redis"):
+        raise CannotAnswer("--store needs the extra `redis`: pip install '.[redis]'")
+    check_pair(options, "ca")

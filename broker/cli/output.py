@@ -15,6 +15,7 @@ from broker.observe.text import counted, printable
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from broker.authoring.suites import Collection
     from broker.chain.custom import CustomAddon
     from broker.policy.document import Place, Problem
     from broker.policy.files import Library
@@ -136,15 +137,20 @@ def load_or_refuse(path: "Path", style: str) -> "Loaded":
         raise refuse(library, error.problems, style) from None
 
 
+def collect(paths: "Sequence[Path]") -> "Collection":
+    from broker.authoring.suites import Collection, Unreadable
+
+    try:
+        return Collection(paths)
+    except Unreadable as error:
+        raise CannotAnswer(safe(error)) from None
+
+
 def begin_offline(addon_files: "Sequence[Path]" = ()) -> "list[CustomAddon]":
     from broker.chain.custom import load_addons
-    from broker.codes import Denial
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the chain would turn KeyboardInterrupt into a denial
-    try:
-        custom = load_addons(*addon_files)
-        for addon in custom:
-            addon.notify("running")
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    custom = load_addons(*addon_files)
+    for addon in custom:
+        addon.notify("running")
     return custom

@@ -93,9 +93,8 @@ def run(as_json: bool, fail_on_denial: bool, quiet: bool, **options: Any) -> Non
         run_report.print_envelope(result, refusal)
     run_report.print_summary(result, table=not quiet)
     status = _exit_status(result) or int(bool(refusal))
-    if (
-        result.by_keyboard and status == 128 + signal.SIGINT
-    ):  # a calling script stops only for the signal itself
+    if result.by_keyboard and status == 128 + signal.SIGINT:
+        # A calling script stops only for the signal itself.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         signal.raise_signal(signal.SIGINT)
@@ -141,14 +140,10 @@ def _run(launcher: "Launcher", options: dict[str, Any]) -> "Result":
     except _Interrupted as interrupt:
         cancelled = Denial(Code.CANCELLED, "the run was interrupted before the command started")
         return running.Result(failure=cancelled, cancelled_by=interrupt.args[0])
-    if (
-        launcher.process.stdout
-        and not result.failure
-        and len(json.dumps(run_report.output_of(result))) > limit
-    ):
-        result.failure = Denial(
-            Code.RESULT_TOO_LARGE, "the command's output, as JSON, is over --result-limit"
-        )
+    captured = launcher.process.stdout and not result.failure
+    if captured and len(json.dumps(run_report.output_of(result))) > limit:
+        reason = "the command's output, as JSON, is over --result-limit"
+        result.failure = Denial(Code.RESULT_TOO_LARGE, reason)
     return result
 
 

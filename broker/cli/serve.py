@@ -14,7 +14,7 @@ from broker.cli.common import (
     admin_option,
     audit_option,
     ca_options,
-    check_ca_options,
+    check_pair,
     grace_option,
     listener,
     policy_option,
@@ -22,7 +22,6 @@ from broker.cli.common import (
     report_only_option,
     state_dir_option,
 )
-from broker.codes import Denial
 from broker.observe.text import log_to_stderr
 
 
@@ -60,16 +59,12 @@ def serve(**options: Any) -> None:
             f"anyone who can reach {exposed[0]} could use your credentials; "
             f"set {TOKEN_VARIABLE} or give --allow-client"
         )
-    check_ca_options(options)
-    if options["export_dir"] and options["state_dir"].resolve().is_relative_to(
-        options["export_dir"].resolve()
-    ):
+    check_pair(options, "ca")
+    exported = options["export_dir"]
+    if exported and options["state_dir"].resolve().is_relative_to(exported.resolve()):
         raise CannotAnswer("--state-dir holds the CA's key, so it cannot be inside --export-dir")
 
     from broker.service import Settings, run
 
     log_to_stderr()
-    try:
-        run(Settings(token=proxy_token(), **options))
-    except Denial as denial:
-        raise CannotAnswer.because(denial) from None
+    run(Settings(token=proxy_token(), **options))

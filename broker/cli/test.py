@@ -1,17 +1,27 @@
 """`egress-broker test`"""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from broker.cli.common import PATH, CannotAnswer, addon_option
-from broker.cli.output import annotate, begin_offline, format_option, masked, print_json, refuse, safe
+from broker.cli.output import (
+    annotate,
+    begin_offline,
+    collect,
+    format_option,
+    masked,
+    print_json,
+    refuse,
+    safe,
+)
 from broker.observe.text import counted
 
 if TYPE_CHECKING:
-    from broker.authoring.testing import Report
+    from broker.authoring.testing import Report, Result
 
 
 def _expression(text: str) -> re.Pattern[str]:
@@ -47,14 +57,10 @@ def test(
     style: str,
 ) -> None:
     """Run the tests in policies and test files. No network or secret is needed."""
-    from broker.authoring.suites import Collection, Unreadable
     from broker.authoring.testing import run_suite
 
     custom = begin_offline(addon)
-    try:
-        found = Collection(paths)
-    except Unreadable as error:
-        raise CannotAnswer(safe(error)) from None
+    found = collect(paths)
     if found.problems:
         raise refuse(found.library, found.problems, style)
     chosen = [
@@ -155,11 +161,9 @@ def _print_coverage(
 def _write_junit(file: Path, reports: "list[Report]") -> None:
     from xml.etree.ElementTree import Element, ElementTree, SubElement
 
-    def totals(results: "list[Any]") -> dict[str, str]:
-        failures, seconds = (
-            sum(bool(each.failures) for each in results),
-            sum(each.seconds for each in results),
-        )
+    def totals(results: "Sequence[Result]") -> dict[str, str]:
+        failures = sum(bool(each.failures) for each in results)
+        seconds = sum(each.seconds for each in results)
         return {
             "tests": str(len(results)),
             "failures": str(failures),
@@ -170,21 +174,13 @@ def _write_junit(file: Path, reports: "list[Report]") -> None:
     root = Element("testsuites", totals([result for report in reports for result in report.results]))
     for report in filter(lambda report: report.results, reports):
         policy = safe(report.policy)
-        suite = SubElement(root, "testsuite", totals(list(report.results)), name=policy)
+        suite = SubElement(root, "testsuite", totals(report.results), name=policy)
         for result in report.results:
             place = {"file": safe(result.place.file), "line": str(result.place.line)}
-            case = SubElement(
-                suite,
-                "testcase",
-                place,
-                name=safe(result.case.name),
-                classname=policy,
-                time=f"{result.seconds:.4f}",
-            )
-            if result.failures:
-                SubElement(case, "failure", message=safe(result.failures[0])).text = "\n".join(
-                    map(safe, result.failures)
-                )
+            name, seconds = safe(result.case.name), f"{result.seconds:.4f}"
+            case = SubElement(suite, "testcase", place, name=name, classname=policy, time=seconds)
+            if failures := list(map(safe, result.failures)):
+                SubElement(case, "failure", message=failures[0]).text = "\n".join(failures)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)

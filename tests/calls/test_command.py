@@ -100,6 +100,7 @@ def test_a_batch_and_exit_statuses(cli, options):
         (["x/do", "--input", ""], "not as described"),
         (["x/do", "--ledger", "."], "is a folder"),
         (["--batch", "{}", "--allow", "y/*"], "give those there"),
+        (["--cli", "x/tk", b"\xff"], "not as described"),
         (["x/do", "arg"], "arguments go with"),
     ):
         result = cli(*options, *mistake)
