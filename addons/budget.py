@@ -1,7 +1,7 @@
 """Request budgets and rates. They belong to the process, so a policy reload does not refill them."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 
 from mitmproxy import http
@@ -17,16 +17,19 @@ class Budget:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._spent: Counter[str] = Counter()
+        self._spent: dict[str, int] = defaultdict(int)
         self._turns: dict[str, list[float]] = defaultdict(list)  # each a heap of the latest start times
 
     def request(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
         _, terms = review.allowed()
-        budgets = [(_GLOBAL, review.limits.requests), *([terms.budget] if terms.budget else ())]
-        self._check(budgets := budgets + _unpaid(review))
-        if review.limits.rate or terms.pace:
-            rates = [(_GLOBAL, review.limits.rate)] if review.limits.rate else []
+        limits = review.limits
+        budgets = [(_GLOBAL, limits.requests), *_unpaid(review)]
+        if terms.budget:
+            budgets.insert(1, terms.budget)
+        self._check(budgets)
+        if limits.rate or terms.pace:
+            rates = [(_GLOBAL, limits.rate)] if limits.rate else []
             self._take_turn(review, rates + ([terms.pace] if terms.pace else []))
         for owner, _ in budgets:
             self._spent[owner] += 1
@@ -34,7 +37,8 @@ class Budget:
     def websocket_message(self, flow: http.HTTPFlow) -> None:
         """A stream spends from a credential's budget once, when it first uses that."""
         self._check(budgets := _unpaid(review_of(flow)))
-        self._spent.update(owner for owner, _ in budgets)
+        for owner, _ in budgets:
+            self._spent[owner] += 1
 
     def _check(self, budgets: list[tuple[str, int | None]]) -> None:
         for owner, size in budgets:
@@ -64,7 +68,9 @@ class Budget:
         """What remains of each budget, by rule id; the global one has an empty id."""
         owners: list[Rule | Credential] = [*policy.allow, *policy.credentials.values()]
         budgets = [(_GLOBAL, policy.limits.requests), *(each.budget for each in owners if each.budget)]
-        return {(owner,): max(0, size - self._spent[owner]) for owner, size in budgets if size is not None}
+        return {
+            (owner,): max(0, size - self._spent.get(owner, 0)) for owner, size in budgets if size is not None
+        }
 
 
 def _unpaid(review: Review) -> list[tuple[str, int | None]]:

@@ -4,7 +4,7 @@ The flow keeps its placeholders, so no other addon, log or record can see a secr
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from mitmproxy import http
@@ -17,6 +17,10 @@ from broker.policy.addresses import all_loopback
 from broker.policy.hosts import Target
 from broker.scan.codings import decoder_for
 from broker.scan.findings import Edit
+
+_UPLOADS = (b"POST", b"PUT", b"PATCH")
+
+type _Fields = list[tuple[bytes, bytes]]
 
 
 class Substitute:
@@ -31,28 +35,16 @@ class Substitute:
             path = finder.fill_target(path, lookup)
             fields = finder.fill_headers(fields, lookup)
 
-        body, length = review.body.pieces, review.body.size
-        if review.spots or review.redactions:
-            # The body leaves decoded: compressing a secret beside the sandbox's text would leak it by size.
-            edits = _edits(review)
-            body = partial(_filled_body, review, edits)
-            length = review.request_inspection.decoded + sum(
-                len(new) - end + start for start, end, new in edits
-            )
-            fields = without(fields, (b"content-encoding",))
-        declared = review.request_values.get(b"content-length")
-        if not review.streaming and (
-            int(declared) != length if declared else length or data.method in _UPLOADS
-        ):
-            fields = with_length(fields, length)
-
+        body, declared = None, b"content-length" in review.request_values
+        if not review.streaming and (review.body.size or declared or data.method in _UPLOADS):
+            body, fields = _content(review, fields)
         review.outbound = Outbound(
             data.method,
             data.scheme,
             _authority(review.request_values.get(b"host") or data.authority, target),
             path,
             fields,
-            body if length and not review.streaming else None,
+            body,
             data.trailers.fields if data.trailers else None,
         )
 
@@ -63,7 +55,18 @@ class Substitute:
             review.outbound_message = b"".join(splice([message.content], _edits(review)))
 
 
-_UPLOADS = (b"POST", b"PUT", b"PATCH")
+def _content(review: Review, fields: _Fields) -> tuple[Callable[[], Iterator[bytes]] | None, _Fields]:
+    """The body as it leaves, and the fields that describe it."""
+    body, length = review.body.pieces, review.body.size
+    if review.spots or review.redactions:
+        # The body leaves decoded: compressing a secret beside the sandbox's text would leak it by size.
+        edits = _edits(review)
+        body = partial(_filled_body, review, edits)
+        length = review.request_inspection.decoded + sum(len(new) - end + start for start, end, new in edits)
+        fields = without(fields, (b"content-encoding",))
+    if int(review.request_values.get(b"content-length", -1)) != length:
+        fields = with_length(fields, length)
+    return body if length else None, fields
 
 
 def _authority(as_sent: bytes, target: Target) -> bytes:

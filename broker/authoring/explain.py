@@ -35,7 +35,7 @@ def trace(offline: Offline, outcome: Outcome, *, with_response: bool) -> list[di
         if stage == culprit:
             verdict, detail, stopped = "deny", outcome.record["planeReason"], True
         elif (
-            stage not in review.trace
+            stage not in outcome.trace
             or (stopped and not in_body)
             or (stage in _RESPONSE_STAGES and not answered)
         ):

@@ -58,6 +58,7 @@ _ORIGIN_BOUND = ("authorization", "cookie", "host")  # clients drop these when a
 class Outcome:
     request: Request
     review: Review
+    trace: set[str]  # the stages that ran
     record: dict[str, Any]
     denial: Denial | None
     received: Received | None
@@ -110,6 +111,8 @@ class Offline:
         loop.restart_clock()
         chain = make_chain(self._store, log, self.custom, OwnPorts(), Metrics(), "offline", loop.time)
         self.stages, self._dns, self._pool = chain.stages.names, MadeUpDns(), MadeUpPool()
+        self._trace = set[str]()
+        chain.trace_into(self._trace)
         self._gateway = Gateway(chain, self._dns)
         self._gateway.pool = self._pool
         results = []
@@ -141,6 +144,7 @@ class Offline:
         flow.request, tunnel = self._head(request, size)
         upstream = self._pool.upstream = self._upstream(flow.request.data.method, response)
         self._dns.answer = addresses
+        self._trace.clear()
         closed: asyncio.Future[tuple[dict[str, Any], Denial | None]] = gateway.loop.create_future()
         gateway.chain.on_record = lambda *ending: closed.set_result(ending)
 
@@ -156,7 +160,7 @@ class Offline:
         client.speak(exchange)
         record, denial = await closed
         delay = upstream.received.at - began if upstream.received else 0
-        return Outcome(request, exchange.review, record, denial, upstream.received, delay)
+        return Outcome(request, exchange.review, self._trace.copy(), record, denial, upstream.received, delay)
 
     def _head(self, request: Request, size: int) -> tuple[http.Request, Tunnel | None]:
         """As a client sends it: https inside a tunnel, and anything else in absolute form."""

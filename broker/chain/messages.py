@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from mitmproxy import connection, http
 
 from broker.scan.codings import decode_within, decoder_for
+from broker.scan.grpc import ENCODING_FIELDS
 from broker.scan.regions import mask_of
 
 type Fields = Sequence[tuple[bytes, bytes]]
@@ -26,7 +27,7 @@ _HOP_BY_HOP = set(
     b"proxy-connection proxy-authorization proxy-authenticate".split()
 )
 # Naming these in Connection must not strip them, or the next hop would read the body another way.
-_ESSENTIAL = STRUCTURAL | {b"grpc-encoding", b"connect-content-encoding"}
+_ESSENTIAL = STRUCTURAL.union(ENCODING_FIELDS)
 
 
 class BodyUnavailable(RuntimeError):

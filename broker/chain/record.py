@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,8 @@ from broker.scan.small import SmallSearch
 FAILED = "Governed vendor tool execution failed"
 MAX_REASON = 512
 MAX_PATH = 2048
+
+type Mask = Callable[[str], str]
 
 
 @lru_cache(maxsize=1)
@@ -29,20 +32,28 @@ def _host_as_sent(review: Review) -> str:
     return sent.decode(errors="replace")
 
 
+def _masked(review: Review, mask: Mask, method: str, host: str, path: str, reason: str) -> tuple[str, ...]:
+    sent_host = _host_as_sent(review)  # in lower case, a token has lost its shape
+    if mask(together := f"{method} {sent_host} {path}") != together:
+        method, path = mask(method), mask(path)
+        if (masked := mask(sent_host)) != sent_host:
+            reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())
+    return method, host, path, reason and mask(reason)
+
+
 def audit_record(review: Review, denial: Denial | None, execution_id: str) -> dict[str, Any]:
-    data, target, scanner = review.flow.request.data, review.target, review.snapshot.scanner
-    # An allowed request with no findings has been searched through its encodings already.
-    searched = not (denial or review.answered_by or (review.notes and review.notes.keys() != {"stamped"}))
-    mask = scanner.mask if searched else SmallSearch(scanner, scanner.everything).conceal
+    data, notes = review.flow.request.data, review.notes
+    scheme, host, port, _ = review.target or (None, _host_as_sent(review), None, None)
     method = data.method.decode(errors="replace")
     path = data.path.partition(b"?")[0].decode(errors="replace")
-    host, reason = target.host if target else _host_as_sent(review), denial.reason if denial else ""
+    # An allowed request with no findings has been searched through its encodings already.
+    searched = not (denial or review.answered_by or (notes and notes.keys() != {"stamped"}))
     if not (searched and review.head_is_clean):
-        sent_host = _host_as_sent(review)  # in lower case, a token has lost its shape
-        if mask(together := f"{method} {sent_host} {path}") != together:
-            method, path = mask(method), mask(path)
-            if (masked := mask(sent_host)) != sent_host:
-                reason = reason.replace(host, host := re.sub(r":\d+$", "", masked).lower())
+        scanner = review.snapshot.scanner
+        mask = scanner.mask if searched else SmallSearch(scanner, scanner.everything).conceal
+        method, host, path, reason = _masked(
+            review, mask, method, host, path, denial.reason if denial else ""
+        )
     began = data.timestamp_start
     record = {
         "time": f"{_second(int(began))}.{int(began % 1 * 1000):03d}Z",
@@ -51,16 +62,16 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
         "decision": "deny" if denial else "allow",
         "rule": review.rule or None,
         "method": method[:32],
-        "scheme": target and target.scheme,
+        "scheme": scheme,
         "host": host[:255],
-        "port": target and target.port,
+        "port": port,
         "path": path[:MAX_PATH],
         "status": review.status,
         "requestBytes": review.request_inspection.size,
         "responseBytes": review.response_bytes,
         "durationMs": int((time.monotonic() - review.started) * 100_000) / 100,
         "credentials": review.credentials,
-        **review.notes,
+        **notes,
     }
     if review.answered_by:
         record["answeredBy"] = review.answered_by
@@ -70,7 +81,7 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
             "code": denial.code.text,
             "childExecId": review.flow.id,
             "executionTier": "proxy",
-            "planeReason": mask(reason)[:MAX_REASON],
+            "planeReason": reason[:MAX_REASON],
             "sent": review.sent,
         }
     return record

@@ -65,7 +65,6 @@ class Review:
 
     # Set by the runner.
     stage: str = ""  # the addon that is running, or that denied
-    trace: set[str] = field(default_factory=set)  # the stages that ran
     answered_by: str = ""  # the addon that made the response itself
     request_values: dict[bytes, bytes] = field(init=False)  # header values by lower-case name
     response_values: dict[bytes, bytes] = field(init=False)

@@ -20,7 +20,7 @@ from broker.chain.record import audit_record
 from broker.chain.review import Review, Tunnel
 from broker.chain.snapshot import Store
 from broker.chain.spool import Room, Spool
-from broker.chain.stages import Hooks, Stages, hooks
+from broker.chain.stages import Hooks, Stages
 from broker.codes import Code, Denial
 from broker.credentials.placeholders import escape_for_text
 from broker.observe.audit import NO_AUDIT, AuditLog
@@ -34,10 +34,8 @@ log = logging.getLogger(__name__)
 
 
 def _run(hooks: Hooks, review: Review) -> None:
-    flow, trace = review.flow, review.trace
-    for name, hook in hooks:
-        review.stage = name
-        trace.add(name)
+    flow = review.flow
+    for review.stage, hook in hooks:
         hook(flow)
         if review.answered_by:
             break
@@ -82,11 +80,6 @@ class Chain:
 
         self._addons = addons
         self.stages = Stages(addons, store.state[0].policy)
-        self._custom_request_head = hooks(self.custom, "requestheaders")
-        self._custom_request = hooks(self.custom, "request")
-        self._custom_response_head = hooks(self.custom, "responseheaders")
-        self._custom_response = hooks(self.custom, "response")
-        self._custom_message = hooks(self.custom, "websocket_message")
 
     def start(self) -> None:
         """Call once the host is about to take requests."""
@@ -98,6 +91,10 @@ class Chain:
     def begin(self, execution_id: str) -> None:
         """For a chain that was made ahead of its execution. The deadline runs from now."""
         self.execution_id, self._born = execution_id, self._clock()
+
+    def trace_into(self, trace: set[str]) -> None:
+        """For a chain whose policy never changes."""
+        self.stages = Stages(self._addons, self.stages.policy, trace)
 
     def refresh(self) -> None:
         """What SIGHUP asks for."""
@@ -143,7 +140,9 @@ class Chain:
         if denial := self.not_ready():
             raise denial
         _run(review.stages.request_head, review)
-        if self._custom_request_head and self._changes_request(self._custom_request_head, review):
+        if review.stages.custom_request_head and self._changes_request(
+            review.stages.custom_request_head, review
+        ):
             if review.flow.request.data.content is not None:
                 raise Denial(Code.EXECUTION_FAILED, "an addon set the body in requestheaders; use request")
             custom_posts = self._check_head_again(review)
@@ -151,10 +150,11 @@ class Chain:
 
     def request(self, review: Review) -> Work:
         """Judges the whole request or, if it is streamed, its head. An addon may leave an answer."""
-        if not (review.streaming or review.websocket):
-            yield from review.request_inspection.finish()
+        inspection = review.request_inspection
+        if (inspection.size or inspection.posts) and not (review.streaming or review.websocket):
+            yield from inspection.finish()
         _run(review.stages.request, review)
-        if self._custom_request and not review.answered_by:
+        if review.stages.custom_request and not review.answered_by:
             yield from self._offer_request(review)
         if not review.answered_by:
             _run(review.stages.after_custom, review)
@@ -164,7 +164,7 @@ class Chain:
         if not review.streaming and review.body.size <= READABLE_BYTES:
             data.content = b"".join(review.body.pieces())
         content = data.content
-        if not self._changes_request(self._custom_request, review) or review.answered_by:
+        if not self._changes_request(review.stages.custom_request, review) or review.answered_by:
             return
         if data.content is not content:
             self._take_content(review)
@@ -215,12 +215,10 @@ class Chain:
         review.response_values = values
         review.response_inspection = Inspection(review.response_values, outbound=False)
         _run(review.stages.response_head, review)
+        if not (custom := review.stages.custom_response_head):
+            return False
         final = response.data.status_code >= 200 or response.data.status_code == 101
-        return (
-            bool(self._custom_response_head)
-            and final
-            and _changes_response(self._custom_response_head, review)
-        )
+        return final and _changes_response(custom, review)
 
     def response_end(self, review: Review) -> Work:
         yield from review.response_inspection.finish()
@@ -228,7 +226,7 @@ class Chain:
 
     def reads_response(self, review: Review) -> bool:
         """Whether `offer_response` has a use for the whole content."""
-        return bool(self._custom_response or review.rewrite)
+        return bool(review.stages.custom_response or review.rewrite)
 
     def offer_response(self, review: Review) -> bool:
         """Shows a scanned response to those who may change it. True if they did."""
@@ -236,7 +234,7 @@ class Chain:
         if response and review.rewrite and response.data.content:
             response.data.content, rewritten = review.rewrite(response.content or b""), True
             response.headers.pop("content-encoding", None)
-        return _changes_response(self._custom_response, review) or rewritten
+        return _changes_response(review.stages.custom_response, review) or rewritten
 
     def message(self, review: Review, message: WebSocketMessage, tokens: Callable[[Review], object]) -> Work:
         """Judges a WebSocket message, and leaves what to send in `outbound_message`.
@@ -250,8 +248,8 @@ class Chain:
             review.escape = escape_for_text(content) if message.is_text else None
         yield from inspection.message(content)
         review.flow.websocket.messages = [message]  # no history, so memory stays flat
-        if self._custom_message and not message.type.iscontrol():
-            _run(self._custom_message, review)
+        if review.stages.custom_message and not message.type.iscontrol():
+            _run(review.stages.custom_message, review)
             if message.content is not content:
                 yield from inspection.message(message.content)
         if message.from_client and review.spots and (minted := tokens(review)):

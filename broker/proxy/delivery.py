@@ -44,7 +44,7 @@ class Delivery:
         self._held = Spool(exchange.chain.room, exchange.review.limits.spool_bytes)
         self._judging = b""  # being scanned, and not yet among what is held
         self.started = False  # the head has gone out
-        self._live = self._events = self._whole = self._ended = self._paused = self._has_body = False
+        self._live = self._whole = self._ended = self._paused = self._has_body = False
         self._sent = self._interim = 0
         self._declared: int | None = None
         self._trailers: Fields | None = None
@@ -136,21 +136,25 @@ class Delivery:
                 self._client.inform(response)
         else:
             self._response = response
-            self._events = (
-                review.response_values.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
-            )
-            if self._events and self._declared is None and review.response_inspection.is_plain:
+            if self._has_body and self._declared != 0:
+                self._decide_how_to_hold()
+
+    def _decide_how_to_hold(self) -> None:
+        exchange, review = self._exchange, self._review
+        events = review.response_values.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+        self._whole = exchange.buffered
+        if self._declared is None:
+            if events and review.response_inspection.is_plain:
                 self._position = EventPosition()
             # HTTP/1.0 ends such a body by closing, so a cut would look like the end.
-            unframed = review.flow.request.data.http_version == b"HTTP/1.0" and self._declared is None
-            self._whole = self._exchange.buffered or (unframed and not self._events)
-            if self._has_body and self._declared != 0 and not self._whole:
-                self._live = self._events or review.response_inspection.grpc
-                self._held_since = self._exchange.last_progress
-                if self._live:
-                    self._timer = self._exchange.gateway.loop.call_later(0, self._tick)
-                elif not self._exchange.chain.reads_response(review):
-                    self._exchange.gateway.moment.after(self, self._tick)
+            self._whole |= review.flow.request.data.http_version == b"HTTP/1.0" and not events
+        if self._whole:
+            return
+        self._held_since = exchange.last_progress
+        if events or review.response_inspection.grpc:
+            self._live, self._timer = True, exchange.gateway.loop.call_later(0, self._tick)
+        elif not exchange.chain.reads_response(review):
+            exchange.gateway.moment.after(self, self._tick)
 
     def _upgrade(self, response: http.Response) -> None:
         from broker.proxy.websocket import Relay
@@ -207,15 +211,9 @@ class Delivery:
                 self.send_made(review.flow.response)
                 return
         self._trailers = response.data.trailers.fields if response.data.trailers else None
-        if (
-            self._whole
-            and self._has_body
-            and self._declared is None
-            and review.flow.request.data.http_version != b"HTTP/2.0"
-        ):
-            response.data.headers.fields = tuple(
-                messages.with_length(response.data.headers.fields, self._held.size)
-            )
+        if self._whole and self._declared is None and review.flow.request.data.http_version != b"HTTP/2.0":
+            headers = response.data.headers
+            headers.fields = tuple(messages.with_length(headers.fields, self._held.size))
         self._ended = True
         self._pump()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from broker.scan.codings import decode_within, decoder_for
 from broker.scan.findings import DecodeError
 
+ENCODING_FIELDS = (b"grpc-encoding", b"connect-content-encoding")
 _PREFIX = 5
 _COMPRESSED = 0x01
 _KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80  # the others mark the end of a stream in Connect, and in gRPC-Web
@@ -17,8 +18,10 @@ def is_grpc(content_type: bytes) -> bool:
 
 def message_encoding(values: dict[bytes, bytes]) -> bytes:
     """How a head says that its body's messages may be compressed. Empty if they may not."""
-    named = (values.get(b"grpc-encoding", b""), values.get(b"connect-content-encoding", b""))
-    return b",".join(name for name in named if name.lower() not in (b"", b"identity")) if any(named) else b""
+    if values.keys().isdisjoint(ENCODING_FIELDS):
+        return b""
+    named = (values.get(field, b"") for field in ENCODING_FIELDS)
+    return b",".join(name for name in named if name.lower() not in (b"", b"identity"))
 
 
 class MessageTooLarge(Exception):
