@@ -1,29 +1,28 @@
 """The command line. Each command imports what it needs when it runs, so that all of them start quickly."""
 
 import gc
+import importlib
 from typing import Any
 
 import click
 
-from broker.cli.audit import audit
-from broker.cli.call import call, pin
-from broker.cli.check import check, schema
-from broker.cli.codes import codes
 from broker.cli.common import CannotAnswer
-from broker.cli.demo import demo
-from broker.cli.diff import diff
-from broker.cli.env import env
-from broker.cli.explain import explain
-from broker.cli.host import host
-from broker.cli.init import init
-from broker.cli.learn import learn
-from broker.cli.run import run
-from broker.cli.serve import serve
-from broker.cli.test import test
 from broker.codes import Denial
+
+_COMMANDS = "audit call check codes demo diff env explain host init learn pin run schema serve test"
+_MODULES = {name: name for name in _COMMANDS.split()} | {"pin": "call", "schema": "check"}
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For a name that is unknown, all are loaded, so that click can suggest one.
+        for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
+            self.add_command(getattr(importlib.import_module(f"broker.cli.{_MODULES[name]}"), name))
+        return self.commands.get(cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         """A `Denial` that gets this far is why a command cannot start."""
         try:
@@ -34,12 +33,7 @@ class _Commands(click.Group):
             raise CannotAnswer(startup_failure(denial)) from None
 
 
-@click.group(
-    cls=_Commands,
-    commands=[run, serve, host, call, pin, env, init, check, explain, test, diff, learn, audit, schema, codes,
-              demo],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)  # fmt: skip
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="egress-broker")
 def main() -> None:
     """A forward proxy that keeps secrets out of sandboxes and holds their traffic to a policy."""

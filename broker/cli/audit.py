@@ -1,7 +1,6 @@
 """`egress-broker audit`"""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -82,6 +81,8 @@ def verify(logs: tuple[Path, ...], head: str, partial: bool, shared: bool, style
 @_format_option
 def summarise(logs: tuple[Path, ...], wanted: str | None, top: int, style: str) -> None:
     """Summarise audit logs, or look up one request."""
+    from msgspec.structs import asdict
+
     from broker.observe.records import LogError, LogReader
     from broker.observe.summary import Summary
 

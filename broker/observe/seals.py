@@ -9,7 +9,8 @@ import hmac
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 KEY_VARIABLE = "EGRESS_BROKER_AUDIT_KEY"
 START = b"0" * 64
@@ -33,8 +34,7 @@ def seal(record: bytes, seq: int, previous: bytes, hash_of: Callable[[bytes], by
     return b'%b,"hash":"%b"}\n' % (body, digest), digest
 
 
-@dataclass
-class Verification:
+class Verification(Struct):
     """`partial` accepts a log whose start is missing or unsealed, and `shared` one with several writers."""
 
     partial: bool = False

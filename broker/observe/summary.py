@@ -1,7 +1,8 @@
 """Adds audit records up, by destination and by denial."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from broker.observe.records import Record
 
@@ -9,8 +10,7 @@ MAX_ROWS = 10_000  # the sandbox chooses the hosts, so their number needs a boun
 _OTHERS = "(others)"
 
 
-@dataclass(slots=True)
-class Traffic:
+class Traffic(Struct):
     destination: str
     requests: int = 0
     denied: int = 0
@@ -18,8 +18,7 @@ class Traffic:
     response_bytes: int = 0
 
 
-@dataclass(slots=True)
-class Refusals:
+class Refusals(Struct):
     """With the reason and id of the first."""
 
     code: str
@@ -30,8 +29,7 @@ class Refusals:
     count: int = 0
 
 
-@dataclass
-class Summary:
+class Summary(Struct):
     requests: int = 0
     denied: int = 0
     would_deny: int = 0

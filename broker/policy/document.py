@@ -6,11 +6,11 @@ The tree is built from parser events to bound its depth and what its aliases exp
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
+from msgspec import Struct
 
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
@@ -33,8 +33,7 @@ class Place(NamedTuple):
         return f"{self.file.name}:{self.line}"
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(Struct, frozen=True):
     """`text` is the cause, a semicolon, and the fix."""
 
     place: Place
@@ -55,8 +54,7 @@ class Invalid(Exception):
         return "\n".join(map(str, self.problems))
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(Struct, eq=False):
     value: "str | list[Node] | dict[str, tuple[Node, Node]] | None"  # a mapping keeps each key's node
     file: Path
     line: int

@@ -5,9 +5,10 @@ import errno
 import os
 import re
 import socket
-from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
+
+from msgspec import Struct
 
 from broker.policy.hosts import join_authority, listen_address
 
@@ -15,8 +16,7 @@ BACKLOG = 1024
 _ANY = 2**32 - 1  # VMADDR_CID_ANY and VMADDR_PORT_ANY
 
 
-@dataclass(frozen=True)
-class Tcp:
+class Tcp(Struct, frozen=True):
     host: str
     port: int
 
@@ -24,16 +24,14 @@ class Tcp:
         return join_authority(self.host, self.port)
 
 
-@dataclass(frozen=True)
-class Unix:
+class Unix(Struct, frozen=True):
     path: Path
 
     def __str__(self) -> str:
         return f"unix:{self.path}"
 
 
-@dataclass(frozen=True)
-class Vsock:
+class Vsock(Struct, frozen=True):
     cid: int  # the one guest that may connect
     port: int
 

@@ -4,9 +4,10 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from broker.policy.model import Policy, Source
 from broker.sandbox import own_code, survey
@@ -19,8 +20,7 @@ from broker.sandbox.view import CannotIsolate, View, follow
 _STREAMS = ("standard input", "standard output", "standard error")
 
 
-@dataclass(frozen=True)
-class Private:
+class Private(Struct, frozen=True):
     """What the broker reads, runs and writes."""
 
     policy: Policy

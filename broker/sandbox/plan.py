@@ -3,10 +3,11 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from broker.credentials.environment import client_environment
 from broker.observe.text import printable
@@ -29,8 +30,7 @@ _RUSTUP = Path("/run/rustup")  # rustup insists on writing beside its toolchains
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     command: Sequence[str]
     pass_env: Sequence[str] = ()
     mounts: Sequence[Mount] = ()

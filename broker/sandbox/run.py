@@ -8,12 +8,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 from typing import Any
 
 import uvloop
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from broker.assemble import make_chain, open_log
@@ -49,8 +49,7 @@ from broker.sandbox.view import CannotIsolate
 from broker.scan.small import SmallSearch
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     policy: Path
     job: Job
     isolated: bool = True
@@ -64,8 +63,7 @@ class Settings:
     result_limit: int = 0
 
 
-@dataclass
-class Result:
+class Result(Struct):
     execution_id: str = ""
     status: int | None = None  # the command's; negative for a signal
     failure: Denial | None = None

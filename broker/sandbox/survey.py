@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 _SETTINGS = re.compile(r"\.env.*|.*\.env|\.(?:npmrc|netrc|pypirc|yarnrc.*)|FETCH_HEAD|settings\.xml")
 _GIT_SETTINGS = {".git-credentials", ".gitconfig"}
@@ -13,8 +14,7 @@ _IN_A_GIT_FOLDER = {"config", "config.worktree", "credentials"}
 _FEW_FILES = 2000  # asking each of these for its links is quicker than collecting what is watched
 
 
-@dataclass
-class Survey:
+class Survey(Struct):
     watched: Callable[[], Container[int]]  # inode numbers, which take a while to collect
     files: int = 0
     closed: list[Path] = field(default_factory=list)  # sockets, pipes, and folders that cannot be searched

@@ -47,10 +47,11 @@ type Owner = Shape | Spelled | layout.Undo
 type Row = tuple[Owner, tuple[str | tuple[str, ...], int]]  # with its expression and flags for Hyperscan
 type Pass = tuple[engine.Triggers, Sequence[Owner]]
 
+_NOT_PLAIN = next(text for detector in DETECTORS for text, _ in detector.triggers if "[" in text)
 _SHAPES: list[Row] = [
-    (Shape(detector, length), (text, engine.SHORT_BUILD * (detector is DETECTORS[0] and not number)))
+    (Shape(detector, length), (text, engine.SHORT_BUILD * (text is _NOT_PLAIN)))
     for detector in DETECTORS
-    for number, (text, length) in enumerate(detector.triggers)
+    for text, length in detector.triggers
 ]
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
+
+from msgspec import Struct
 
 from broker.scan.findings import OPAQUE, Finding, fingerprint
 from broker.scan.personal import OPT_IN_GROUPS
 from broker.scan.tokens import SHAPES, Shape
 
 LONGEST_TOKEN = 8192
+_RARE_PREFIX = 4
 _PEEK = 12  # characters of a token's body in its trigger; open-ended, it would fire on every byte
 
 _EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
@@ -25,8 +27,7 @@ _LAYOUT = re.compile(rb"\s|\\+[rnt]?")  # left out of fingerprints, so that esca
 _CASE_CHANGE = re.compile(rb"[a-z0-9][A-Z]|[A-Z][A-Z0-9][a-z]")
 
 
-@dataclass(frozen=True)
-class Detector:
+class Detector(Struct, frozen=True, dict=True):
     """Each trigger is an expression of fixed length, which says where `expression` is tried.
 
     The group `secret` is the finding, and whatever else matches is context. If there is a group
@@ -86,6 +87,13 @@ def _is_token(shape: Shape, match: re.Match[bytes]) -> bool:
     return _is_random(match["body"][: max(shape.shortest, 32)]) and not _amid_base64(match, match["prefix"])
 
 
+def _trigger(prefix: str, body: str) -> tuple[str, int]:
+    """Plain text compiles far faster, so only a prefix that is common by itself takes some of the body."""
+    if len(prefix) >= _RARE_PREFIX:
+        return re.escape(prefix), len(prefix)
+    return f"{re.escape(prefix)}{body}{{{_PEEK}}}", len(prefix) + _PEEK
+
+
 def _token(shape: Shape) -> Detector:
     prefixes = shape.prefixes.split()
     either = "|".join(map(re.escape, prefixes))
@@ -94,7 +102,7 @@ def _token(shape: Shape) -> Detector:
     goes_on = rf"{body}|(?i:(?:%|\\+u00)(?:{marks}))" + (r"|\\+/" if re.match(body, "/") else "")
     return Detector(
         shape.name,
-        tuple((f"{re.escape(prefix)}{body}{{{_PEEK}}}", len(prefix) + _PEEK) for prefix in prefixes),
+        tuple(_trigger(prefix, body) for prefix in prefixes),
         f"(?P<secret>(?P<prefix>{either})(?P<body>{body}{{{shape.shortest},{LONGEST_TOKEN}}}+))"
         f"(?P<end>(?!{goes_on}))?",
         partial(_is_token, shape),

@@ -25,7 +25,7 @@ def keys_in(schema):
 
 
 def options_of(group):
-    for command in group.commands.values():
+    for command in (group.get_command(None, name) for name in group.list_commands(None)):
         yield from (name for option in command.params for name in option.opts)
         if hasattr(command, "commands"):
             yield from options_of(command)
