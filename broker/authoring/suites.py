@@ -15,6 +15,9 @@ from broker.policy.files import POLICY_PATH, Library
 from broker.policy.load import Loaded, PolicyError, load
 
 _OWN_KEYS = ("allow", "deny", "credentials", "tests", "policy")
+_SUFFIXES = (".yaml", ".yml", ".json")
+# Hidden folders are caches and environments, but for those in which CI is set up.
+_SKIPPED = re.compile(r"node_modules|\.(?!(?:github|gitlab|circleci|buildkite|ci|config|egress.*)\Z).*")
 _LOOKS_OURS = re.compile(rf"(?im)^ {{0,2}}(?:{'|'.join(_OWN_KEYS)})\s*:")
 _MAY_BE_OURS = re.compile(rf"(?i)(?:{'|'.join(_OWN_KEYS)}|version|expect)[\"']?\s*:")
 
@@ -66,14 +69,13 @@ class Collection:
         for directory, folders, names in top.walk(follow_symlinks=True):
             again = directory.resolve() in seen
             seen.add(directory.resolve())
-            folders[:] = sorted(
-                name for name in folders if name[0] != "." and name != "node_modules" and not again
-            )
+            folders[:] = sorted(name for name in folders if not (again or _SKIPPED.fullmatch(name)))
+            hidden = any(part[0] == "." for part in directory.relative_to(top).parts)
             for file in (directory / name for name in sorted(names) if not again):
-                if file.suffix.lower() in (".yaml", ".yml", ".json") and self._is_ours(file):
+                if file.suffix.lower() in _SUFFIXES and self._is_ours(file, hidden or file.name[0] == "."):
                     yield file
 
-    def _is_ours(self, file: Path) -> bool:
+    def _is_ours(self, file: Path, hidden: bool) -> bool:
         """Other tools' files are passed over. One that cannot be read may be ours, so it counts."""
         try:
             text = self.library.text(file) if file.is_file() else ""
@@ -82,14 +84,14 @@ class Collection:
         try:
             root = self.library.parse(file, []) if _MAY_BE_OURS.search(text) else Node(None, file, 0, 0)
         except Invalid:
-            return bool(_LOOKS_OURS.search(text)) and file.name[0] != "."
+            return bool(_LOOKS_OURS.search(text)) and not hidden
         keys = {key.lower() for key in root.entries()}
         others = (key for key in keys if key != "version" and root.at("version").value == "1")
         if any(
             difflib.get_close_matches(key, schema.MAIN_FILE.schema["properties"], 1, 0.8) for key in others
         ):
             return True
-        if file.name[0] == ".":  # such as .gitlab-ci.yml, where a job may be called tests
+        if hidden:  # such as .gitlab-ci.yml, where a job may be called tests
             return {"policy", "tests"} <= keys
         return not keys.isdisjoint(_OWN_KEYS) or any("expect" in item.entries() for item in root.items())
 

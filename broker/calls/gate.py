@@ -10,14 +10,10 @@ from broker.calls.approval import describe
 from broker.calls.messages import Pending
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import SAFE_METHODS
-from broker.policy import paths
+from broker.policy import overrides, paths
 from broker.policy.model import HostPattern
 
 EFFECTS = ("read", "write", "destructive")
-# Rails and Laravel take `_method` for the method, from a query, a form or JSON. PHP reads "." as "_".
-_NAME = "".join(rf"(?:[{chars}]|(?:%|\\u00)(?:{chars.encode().hex('|')}))" for chars in ("_.", *"method"))
-_OVERRIDE = re.compile(rf"""(?i)[?&;] *{_NAME}=|"{_NAME}"\s*:|name=["']?{_NAME}\b""".encode())
-_OVERLAP = 256
 
 
 class EffectRule(NamedTuple):
@@ -110,7 +106,10 @@ class Gate:
 
 
 def _overrides_method(review: Review) -> bool:
-    text = review.flow.request.data.path + b"&"
-    if _OVERRIDE.search(text):
+    query = review.flow.request.data.path.partition(b"?")[2]
+    if overrides.OverrideSearch(overrides.FORM).feed(query, last=True):
         return True
-    return any(_OVERRIDE.search(text := text[-_OVERLAP:] + piece) for piece in review.body.pieces())
+    for search in map(overrides.OverrideSearch, overrides.SYNTAXES):  # whatever the content type says
+        if any(map(search.feed, review.body.pieces())) or search.feed(b"", last=True):
+            return True
+    return False

@@ -36,11 +36,12 @@ class Refusal:
 
     def response(self) -> http.Response:
         status = status_at_proxy(self.code)
-        fields = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(self._envelope))]
+        content = self._envelope + b"\n"  # so that a terminal's next line starts afresh
+        fields = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(content))]
         if status == 407:
             fields.append((b"Proxy-Authenticate", b'Basic realm="egress-broker"'))
         response = make_response(status, self.code.text.encode(), b"HTTP/1.1", fields + self._fields)
-        response.data.content = self._envelope
+        response.data.content = content
         return response
 
     def grpc_trailers(self) -> list[tuple[bytes, bytes]]:

@@ -19,7 +19,7 @@ A code whose retry rule is **no** is never retryable. With **safe**, it is retry
 may pass, and either nothing was sent or the method is GET, HEAD or OPTIONS.
 
 The proxy, `run` and `host` raise the codes of the first two tables, and the control API gives
-`NOT_SUPPORTED` for an unknown route. The rest are reserved for the layers above.
+`NOT_SUPPORTED` for an unknown route. The rest come from [tool calls](calls.md).
 """
 
 

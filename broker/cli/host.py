@@ -98,5 +98,5 @@ def _check(options: dict[str, Any], token: str, store_key: str) -> None:
             "as from `openssl rand -hex 32`"
         )
     if options["store"] and not importlib.util.find_spec("redis"):
-        raise CannotAnswer("--store needs the extra `redis`: pip install '.[redis]'")
+        raise CannotAnswer("--store needs the extra `redis`: pip install 'egress-broker[redis]'")
     check_pair(options, "ca")

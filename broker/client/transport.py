@@ -62,6 +62,7 @@ class Transport:
             )
         except (ValueError, OSError, httpx.InvalidURL) as error:
             raise errors.ConfigurationError(Code.REQUEST_INVALID.text, str(error)) from None
+        self._address = f"unix:{socket}" if socket else httpx.URL(address).netloc.decode()
         bearer = {"Authorization": f"Bearer {token}"} if token else {}
         self._http = httpx.AsyncClient(
             base_url="http://control" if socket else address,
@@ -107,7 +108,7 @@ class Transport:
             refused = "CERTIFICATE_VERIFY_FAILED" in str(error)
             kind = errors.ConfigurationError if refused else errors.ConnectionError
             why = str(error) or type(error).__name__
-            raise kind(Code.EGRESS_FAILED.text, f"no answer came: {why}") from None
+            raise kind(Code.EGRESS_FAILED.text, f"no answer came from {self._address}: {why}") from None
         try:
             answer = response.json()
         except ValueError:

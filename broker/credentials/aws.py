@@ -44,7 +44,7 @@ def require_botocore() -> None:
     try:
         importlib.import_module("botocore.auth")
     except ImportError:
-        raise ValueError("`aws` needs the extra of that name: pip install '.[aws]'") from None
+        raise ValueError("`aws` needs the extra of that name: pip install 'egress-broker[aws]'") from None
 
 
 def keys(origin: str, text: str, settings: Aws, source: Source) -> Value:

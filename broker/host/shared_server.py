@@ -28,7 +28,15 @@ class SharedServer:
         """Raises a ValueError for a bad URL."""
         url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
         # A command that was sent again could report its own first attempt as someone else's.
-        pool = BlockingConnectionPool.from_url(url, max_connections=_CONNECTIONS, retry=Retry(NoBackoff(), 0))
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=_CONNECTIONS,
+            retry=Retry(NoBackoff(), 0),
+            # `asking` keeps the time. These would end any wait after 5 seconds, and the pool's after 20.
+            socket_timeout=None,
+            socket_connect_timeout=None,
+            timeout=None,
+        )
         self.redis = Redis.from_pool(pool)
         self._key, self._seconds = key, seconds
 

@@ -26,6 +26,7 @@ _JSON = Syntax(rf'"{_NAME}"', rf'\s*(?:[,}}\]]|:\s*"{_METHOD}")')
 _MULTIPART = Syntax(
     rf"""(?:[;:]\s*name=|\s{{64}}(?:name=)?)[\s"']*{_NAME}""", rf'\w|"\r\n\r\n{_METHOD}\r\n--'
 )
+SYNTAXES = (FORM, _JSON, _MULTIPART)
 
 
 def syntax_of(content_type: bytes) -> Syntax | None:

@@ -24,10 +24,12 @@ def writable_paths(directory: Path, mounts: Sequence[Mount]) -> list[Path]:
 def share(view: View, directory: Path, mounts: Sequence[Mount]) -> list[Path]:
     """Adds the working directory and the user's mounts, and returns their real paths."""
     if not any(mount.source.resolve() == directory and not mount.place for mount in mounts):
-        if any(home.is_relative_to(directory) for home in (Path("/"), *system.account_home())):
+        # Any other home that lies below it is covered.
+        held = (Path("/"), *system.account_home())
+        if directory in system.homes() or any(home.is_relative_to(directory) for home in held):
             raise CannotIsolate(
                 f"the working directory {directory} holds your home folder, with its keys; "
-                "run from a project's folder"
+                "run from a project's folder, or share it with --mount .:rw"
             )
         mounts = [Mount(directory, writable=True), *mounts]
     roots = []

@@ -196,7 +196,10 @@ def test_no_test_in_a_folder_is_passed_over(cli, write):
     (file.parent / "linked").symlink_to("../elsewhere")
     (file.parent / "loop").symlink_to(".")
     write("d/.gitlab-ci.yml", "tests: {script: x}")
-    assert cli("test", "d").stdout.endswith("3 of 4 tests failed.\n")
+    write("d/.github/labeler.yml", "tests: [x]")
+    write("d/.github/t.yaml", policy="../base.yaml", tests=failing)
+    write("d/.venv/t.yaml", policy="../base.yaml", tests=failing)
+    assert cli("test", "d").stdout.endswith("4 of 5 tests failed.\n")
     for text in (f"Policy: base.yaml\nTests: {failing}", str(failing)):
         write("d/odd.yaml", text)
         assert cli("test", "d").returncode == 2

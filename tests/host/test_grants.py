@@ -133,7 +133,9 @@ INVALID = {
     "credential 'other': its value in `secrets` is empty": {
         "credentials": {name: {"hosts": "a.test"} for name in ("key", "other")}
     },
-    "too much time or memory": {"dlp": {"patterns": {"a": "(?x)(a{3000}) {3000}"}}},
+    "too much time or memory": {
+        "dlp": {"patterns": {name: name + "{250000}" for name in "abcdefghijklmnop"}}
+    },
     "points the guest at the broker": {"credentials": {"key": {"hosts": "a.test", "env": "HTTPS_PROXY"}}},
     "[github_token]": {"allow": [f"a {TOKEN}", f"{TOKEN}!"]},
 }

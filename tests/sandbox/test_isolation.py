@@ -381,6 +381,7 @@ def test_it_refuses_to_start_where_it_cannot_protect(run, listen, monkeypatch):
     monkeypatch.chdir(run.top)
     listen(socket.AF_UNIX, "agent.sock")
     assert "holds your home folder" in refusal(cwd="/")
+    assert "holds your home folder" in refusal(env={"HOME": str(run.work)})
     assert "only files and folders" in refusal(options=["--mount", "../agent.sock"])
     assert "does not exist" in refusal(options=["--mount", "../gone"])
     assert "host's processes" in refusal(options=["--mount", "/proc:/host"])
