@@ -54,6 +54,10 @@ class _Engine(h2.connection.H2Connection):
         stream._initialize_content_length = lambda headers: None
         return stream
 
+    def _receive_frame(self, frame: Any) -> list[h2.events.Event]:
+        frame._body_repr = str  # h2 would turn all of each frame into hex, for a log that is off
+        return super()._receive_frame(frame)
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         # h2 would close at once, but streams up to the last id may still finish (RFC 9113 6.8).
         event = h2.events.ConnectionTerminated()

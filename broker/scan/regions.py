@@ -89,6 +89,8 @@ class Run:
         return whole, start
 
     def extend(self, data: bytes, mask: bytearray, position: int) -> int:
+        if self._goes_on is not None and (position := mask.find(_SPACE, position)) < 0:
+            return len(data)
         match = self._match(data, position)
         return match.end() if match else position
 
