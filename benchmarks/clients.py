@@ -29,7 +29,8 @@ def hey(proxy: Proxy, load: Workload, port: int) -> list[str]:
     command = rig.pinned(
         rig.OTHER_CORE, rig.program("hey"), "-n", load.requests, "-c", load.clients, "-t", 120
     )
-    command += ["-x", f"http://127.0.0.1:{proxy.port}", "-H", f"Authorization: Bearer {proxy.token}"]
+    command += ["-x", f"http://127.0.0.1:{proxy.port}"]
+    command += ["-H", f"Authorization: Bearer {proxy.token}"] if proxy.token else []
     command += ["-m", "POST", "-T", "application/json", "-D", load.file] if load.upload else []
     # hey would send the port as part of its SNI, which is not a host name.
     return [

@@ -20,6 +20,7 @@ from broker.sandbox.launcher import linux, network
 
 BIN = Path(sys.executable).parent
 SECRET = secrets.token_urlsafe(30)
+KEY_ID = "AKIDBENCHMARK"
 PROXY_CORE, OTHER_CORE = sorted(os.sched_getaffinity(0))[-1], min(os.sched_getaffinity(0))
 
 NGINX = """
@@ -29,12 +30,17 @@ http {{
   access_log off; keepalive_requests 1000000; default_type application/json; client_max_body_size 0;
   client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
   uwsgi_temp_path temp; scgi_temp_path temp;
+  # A response counts only if the request had the real secret, or was signed with the real key's id.
+  map $http_authorization $refused {{
+    default 1; "~^Bearer {secret}$" 0; "~^AWS4-HMAC-SHA256 Credential={key_id}/" 0; "~^Basic " $not_token;
+  }}
+  map $uri $not_token {{ default 1; /token 0; }}
   server {{
     listen 127.0.0.1:{port} ssl http2 backlog=4096;
     ssl_certificate tls.pem; ssl_certificate_key tls.pem;
     ssl_protocols TLSv1.2 TLSv1.3; root .;
-    # A response counts only if the request had the real secret.
-    if ($http_authorization != "Bearer {secret}") {{ return 401; }}
+    if ($refused) {{ return 401; }}
+    location = /token {{ return 200 '{{"access_token": "{secret}", "token_type": "Bearer"}}'; }}
     location ~ \\.gz$ {{ add_header Content-Encoding gzip; }}
     # By way of a second server, so that it reads the whole body before it answers.
     location = /upload {{
@@ -98,7 +104,7 @@ def upstream(directory: Path) -> Iterator[int]:
     leaf = new_leaf("localhost", key, ca, ca_key)
     (directory / "upstream-ca.pem").write_bytes(ca.public_bytes(Encoding.PEM))
     (directory / "tls.pem").write_bytes(leaf.public_bytes(Encoding.PEM) + key_pem(key))
-    (directory / "nginx.conf").write_text(NGINX.format(port=port, secret=SECRET))
+    (directory / "nginx.conf").write_text(NGINX.format(port=port, secret=SECRET, key_id=KEY_ID))
     command = pinned(OTHER_CORE, program("nginx"), "-p", directory, "-c", "nginx.conf", "-e", "stderr")
     with listening(command, directory, port):
         yield port
