@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Annotated, NamedTuple
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote_to_bytes
 
 import msgspec
@@ -107,23 +108,33 @@ def intent_of(target: bytes, values: dict[bytes, bytes]) -> Intent:
     )
 
 
+@cache
+def _signer() -> Any:
+    from botocore.auth import SigV4Auth
+
+    class Signer(SigV4Auth):  # type: ignore[misc]
+        def __init__(self, keys: object, intent: Intent, digest: Callable[[], str]) -> None:
+            super().__init__(keys, intent.service, intent.region)
+            self._intent, self._digest = intent, digest
+
+        def payload(self, _request: object) -> str:
+            return self._digest()
+
+        def _normalize_url_path(self, path: str) -> str:
+            if self._intent.service not in _LIKE_S3:
+                return str(super()._normalize_url_path(path))
+            # S3 escapes the path afresh. An SDK has sent it that way, but curl leaves = and ( as they are.
+            return "/".join(quote(unquote_to_bytes(segment), safe="") for segment in path.split("/"))
+
+    return Signer
+
+
 def sign(
     value: Value, intent: Intent, method: bytes, authority: bytes, fields: Fields, digest: Callable[[], str]
 ) -> tuple[Fields, bytes]:
     """The fields to send, and the signature among them. `digest` gives the body's SHA-256."""
-    from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import ReadOnlyCredentials
-
-    class Signer(SigV4Auth):  # type: ignore[misc]
-        def payload(self, _request: object) -> str:
-            return digest()
-
-        def _normalize_url_path(self, path: str) -> str:
-            if intent.service not in _LIKE_S3:
-                return str(super()._normalize_url_path(path))
-            # S3 escapes the path afresh. An SDK has sent it that way, but curl leaves = and ( as they are.
-            return "/".join(quote(unquote_to_bytes(segment), safe="") for segment in path.split("/"))
 
     kept = [field for field in fields if field[0].lower() not in _REPLACED]
     path, _, query = intent.target.decode().partition("?")
@@ -138,7 +149,7 @@ def sign(
     if intent.service in _LIKE_S3 or any(name.lower() == b"x-amz-content-sha256" for name, _ in fields):
         request.headers["X-Amz-Content-SHA256"] = intent.payload.decode() or digest()
     secrets = ReadOnlyCredentials(value.key_id, value.secret.decode(), value.session_token or None)
-    Signer(secrets, intent.service, intent.region).add_auth(request)
+    _signer()(secrets, intent, digest).add_auth(request)
     added = [(name.encode(), text.encode()) for name, text in request.headers.items()]
     signature = request.headers["Authorization"][-64:].encode()
     return [*kept, *(field for field in added if field[0].lower() in _REPLACED)], signature

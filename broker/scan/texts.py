@@ -21,7 +21,7 @@ _AS_BASE_32_DIGITS = bytes.maketrans(
 )
 _CODES = re.compile(rb"(?:\\u[0-9A-Fa-f]{4})+|(?:\\x[0-9A-Fa-f]{2})+")
 _BREAK = r"\r\n?|\n|(?:\\{1,2}r)?\\{1,2}n"
-_WRITTEN_BREAKS = re.compile(rb"\\+[rnt]|&#13;")
+_WRITTEN_BREAKS = re.compile(rb"\\\\*[rnt]")  # it starts with plain text, which `re` finds quickly
 
 
 class Alphabet(NamedTuple):
@@ -67,7 +67,7 @@ def run_of(alphabet: Alphabet, shortest: int) -> Run:
 
 def unwrap(text: bytes) -> bytes:
     if b"\\" in text or b"&" in text:
-        text = _WRITTEN_BREAKS.sub(b"", text)
+        text = _WRITTEN_BREAKS.sub(b"", text).replace(b"&#13;", b"")
     elif b"\n" not in text and b"\r" not in text and b" " not in text and b"\t" not in text:
         return text
     return text.translate(None, b"\r\n\t ")
