@@ -8,7 +8,8 @@ from h2.errors import ErrorCodes
 from broker.chain.messages import Fields, make_response
 from broker.chain.review import Outbound
 from broker.codes import Code, Denial
-from broker.proxy.http2 import MAX_STREAMS, Http2Connection, Http2Stream, split_pseudo
+from broker.proxy.h2_engine import MAX_STREAMS
+from broker.proxy.http2 import Http2Connection, Http2Stream, split_pseudo
 from broker.proxy.link import Link
 from broker.proxy.streams import Interrupted, ResponseReceiver
 
