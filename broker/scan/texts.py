@@ -20,7 +20,7 @@ _AS_BASE_32_DIGITS = bytes.maketrans(
     b"0123456789abcdefghijklmnop" * 2 + b"qrstuv",
 )
 _CODES = re.compile(rb"(?:\\u[0-9A-Fa-f]{4})+|(?:\\x[0-9A-Fa-f]{2})+")
-_BREAK = r"\r\n?|\n|(?:\\{1,2}r)?\\{1,2}n"
+_BREAK = r"\r\n?|\n|(?:\\{1,8}r)?\\{1,8}n"  # each level of JSON doubles the backslashes
 _WRITTEN_BREAKS = re.compile(rb"\\\\*[rnt]")  # it starts with plain text, which `re` finds quickly
 
 

@@ -138,7 +138,7 @@ def test_data_full_of_near_misses_passes(chain, body):
     assert chain.send(body=body)["decision"] == "allow"
 
 
-@pytest.mark.parametrize("separator", [b"\r", b"\n\t", b"&#13;\n", b"\\n\\t", b"\\\\n"])
+@pytest.mark.parametrize("separator", [b"\r", b"\n\t", b"&#13;\n", b"\\n\\t", b"\\\\n", b"\\" * 8 + b"n"])
 def test_other_ways_of_wrapping(chain, separator):
     body = base64.encodebytes(b"." * 40 + token).replace(b"\n", separator)
     assert chain.finds(body=body) == {"github_token"}
