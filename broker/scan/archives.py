@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from broker.scan.findings import DecodeError
 from broker.scan.gitpack import GitPack
-from broker.scan.members import BITE, Expander, Inflater, Member, zstd
+from broker.scan.members import BITE, Expander, Inflater, Member, zlib, zstd
 
 LONGEST_SIGNATURE = 30
 _MOST_MEMORY = 2**27  # as zstd has by default
@@ -30,16 +30,25 @@ class _ZipEntry:
     rest: bytes | None = None
 
     def __init__(self, header: bytes) -> None:
-        flags, method, name, extra = struct.unpack("<6xHH16xHH", header[:LONGEST_SIGNATURE])
+        flags, method, checksum, name, extra = struct.unpack("<6xHH4x4s8xHH", header[:LONGEST_SIGNATURE])
         if flags & 1 or method != 8:
             raise Opaque
         self._skip = LONGEST_SIGNATURE + name + extra
         self._inflater = Inflater(-15)
+        self._stated = None if flags & 8 else checksum  # or it follows the data (4.3.9)
+        self._checksum = 0
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         data, self._skip = data[self._skip :], max(0, self._skip - len(data))
-        yield from self._inflater.feed(data)
+        for piece in self._inflater.feed(data):
+            self._checksum = zlib.crc32(piece, self._checksum)
+            yield piece
         self.rest = self._inflater.rest
+        # An entry that is cut short can run on into the next archive, and end there by chance.
+        if self.rest is not None and self._checksum.to_bytes(4, "little") not in (
+            self._stated or self.rest[:8]
+        ):
+            raise DecodeError("the zip entry is not known to be whole")
 
 
 class Format(NamedTuple):

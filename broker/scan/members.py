@@ -17,7 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["BITE", "PIECE", "Expander", "Inflater", "Member", "zstd"]
+__all__ = ["BITE", "PIECE", "Expander", "Inflater", "Member", "zlib", "zstd"]
 
 PIECE = 256 * 1024
 BITE = 16 * 1024  # feed no more at a time: the end of a member copies whatever follows it

@@ -15,6 +15,7 @@ _NOT_IN_TEXT = bytes([*range(9), *range(14, 27)])
 
 # JSON inside a string. Each level of nesting doubles the backslashes before a quote, and adds one.
 _BEHIND = 1024  # how far back the last quote is looked for
+_OPEN_INNER_ESCAPE = re.compile(rb"\\u[0-9A-Fa-f]{0,3}\Z")
 _SPACE = rb"(?: |\\++[nrt])"
 _NUMBER = re.compile(rb"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _BEFORE_VALUE = re.compile(
@@ -112,6 +113,7 @@ class Redactor:
         if self._syntax == "json":
             plain = _without_escaped_quotes(text)
             split = OPEN_JSON.search(self._ending) or OPEN_JSON.search(plain[-LONGEST_OPEN:])
+            split = split or _OPEN_INNER_ESCAPE.search(self._recent[-LONGEST_OPEN:])
             return (
                 self._in_string
                 and b'"' not in plain

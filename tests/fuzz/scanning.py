@@ -33,7 +33,7 @@ def _hidden_key(encoding: str) -> bytes:
     return ENCODINGS[encoding](_KEY)
 
 
-def _searched(parts: list[bytes]) -> set[tuple[str, tuple[str, ...]]] | None:
+def searched(parts: list[bytes]) -> set[tuple[str, tuple[str, ...]]] | None:
     """None if the search gave up, which denies the request."""
     found = set()
 
@@ -68,8 +68,8 @@ def search(data: bytes) -> None:
     elif not rng.randrange(8):  # as a delta, whose checksum changing bytes would spoil
         data = _pack((3, b"", PADDING), (7, hashlib.sha1(b"blob 500\0" + PADDING).digest(), data))
     body = data + b"\n\n" + _hidden_key(rng.choice(list(ENCODINGS)))
-    found = _searched([body])
-    assert found == _searched(pieces(body))
+    found = searched([body])
+    assert found == searched(pieces(body))
     assert found is None or {"bound_secret", "opaque_archive"} & {detector for detector, _ in found}
 
 
@@ -122,7 +122,7 @@ def stream_seeds() -> list[bytes]:
     return [bytes([number]) + text for number in range(len(_SPELLINGS))]
 
 
-def _redacted(parts: list[bytes], syntax: str) -> bytes:
+def redacted(parts: list[bytes], syntax: str) -> bytes:
     scanning = StreamScanner(_scanner(), _SECRETS | {"number"}, by_line=False)
     redacting = Redactor(scanning, syntax, lambda finding: not finding.credential)
     output = b"".join(map(redacting.feed, parts)) + redacting.finish()
@@ -145,15 +145,15 @@ def redactor(data: bytes) -> None:
     """The reads do not matter, the edits give the output, and JSON stays JSON, in a string too."""
     syntax, data = pick(("json", "form", "text"), data)
     padding = b" " * chance(data).choice([0, 0, 0, 3 * HOLD // 2])
-    output = _redacted([data + padding], syntax)
+    output = redacted([data + padding], syntax)
     if syntax == "json":
-        assert output == _redacted([*pieces(data), *pieces(padding)], syntax)
+        assert output == redacted([*pieces(data), *pieces(padding)], syntax)
         assert _is_json(output) or not _is_json(data)
         if _is_json(data) and data[:1] in b"[{" and len(data) < 200:
             inner = data.decode()
             for _ in range(2):
                 inner = json.dumps(inner)
-            assert _is_json(json.loads(json.loads(_redacted([inner.encode()], syntax))))
+            assert _is_json(json.loads(json.loads(redacted([inner.encode()], syntax))))
 
 
 def redactor_seeds() -> list[bytes]:

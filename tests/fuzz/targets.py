@@ -12,6 +12,7 @@ TARGETS = {
     "http1": Target(wire.http1, wire.http1_seeds),
     "codings": Target(wire.codings, wire.coding_seeds),
     "grpc": Target(wire.grpc, wire.grpc_seeds),
+    "methods": Target(wire.methods, wire.method_seeds),
     "search": Target(scanning.search, scanning.search_seeds),
     "stream": Target(scanning.stream, scanning.stream_seeds),
     "redactor": Target(scanning.redactor, scanning.redactor_seeds),

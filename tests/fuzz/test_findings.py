@@ -1,6 +1,8 @@
 """What fuzzing has found, and a check that the targets still run. None of it needs atheris."""
 
 import base64
+import json
+import lzma
 
 import pytest
 
@@ -10,7 +12,9 @@ from broker.policy.load import PolicyError
 from broker.scan.patterns import author_pattern
 from tests.fuzz.__main__ import NAMES
 from tests.fuzz.documents import policy_from
+from tests.fuzz.scanning import redacted, searched
 from tests.fuzz.targets import TARGETS
+from tests.support.encodings import PADDING, zipped
 from tests.support.tokens import TOKEN
 
 
@@ -60,3 +64,16 @@ def test_nested_counts_are_refused_before_they_are_written_out():
     with pytest.raises(ValueError, match="multiply to more than"):
         author_pattern("a", "((a{99}){99}){99}")
     assert list(author_pattern("a", r"(\d{4}-){3}[(]{1,9999}").find(b"1234-1234-1234-("))
+
+
+@pytest.mark.parametrize("seekable", [True, False])
+def test_a_zip_entry_that_runs_on_hides_no_archive(seekable):
+    head = zipped(b"data", seekable=seekable)[: 30 + len("README")]
+    hidden = lzma.compress(PADDING + TOKEN.encode())
+    last_stored_block = b"\1\x08\x00\xf7\xff"  # which takes the next eight bytes
+    assert searched([head + last_stored_block + hidden]) == {("github_token", ("xz",))}
+
+
+def test_redaction_splits_no_escape_in_inner_json():
+    body = json.dumps('"\\u0e99876501234"').encode()
+    assert redacted([body], "json") == body

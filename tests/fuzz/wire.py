@@ -1,4 +1,4 @@
-"""Targets for what arrives on a connection: URLs, HTTP/1, content codings and gRPC."""
+"""Targets for what arrives on a connection: URLs, HTTP/1, content codings, gRPC and method fields."""
 
 import contextlib
 import fnmatch
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import brotli
 
-from broker.policy import hosts, paths
+from broker.policy import hosts, overrides, paths
 from broker.proxy import http1 as h1
 from broker.scan.codings import decoder_for
 from broker.scan.findings import DecodeError
@@ -168,3 +168,22 @@ def grpc(data: bytes) -> None:
 def grpc_seeds() -> list[bytes]:
     packed = [_ENCODERS[encoding](b"a" * 900) for encoding in _GRPC_ENCODINGS[:2]]
     return [b"%c\0\0\0\0\2ab\1%b%b" % (n, len(body).to_bytes(4), body) for n, body in enumerate(packed)]
+
+
+def methods(data: bytes) -> None:
+    """The methods that a body names do not depend on the reads."""
+    syntax, data = pick(overrides.SYNTAXES, data)
+
+    def named(reads: list[bytes]) -> set[str]:
+        search = overrides.OverrideSearch(syntax)
+        return set().union(*map(search.feed, reads), search.feed(b"", last=True))
+
+    assert named(pieces(data)) == named([data])
+
+
+def method_seeds() -> list[bytes]:
+    return [
+        b"\0a=1&%5fmethod=put&" + b"x" * 600 + b"&_method=DELETE",
+        b'\1{"_method" : "put", "a": ["_method"]' + b" " * 600 + b"}",
+        b"\2" + b" " * 300 + b'form-data; name="_method"\r\n\r\nput\r\n--' + b"x" * 300,
+    ]
