@@ -15,8 +15,8 @@ import traceback
 from pathlib import Path
 
 NAMES = (
-    "policy patterns manifest tools urls http1 codings grpc methods search stream redactor placeholders aws"
-    " foreign git log"
+    "policy patterns manifest tools urls http1 codings grpc methods engine search stream redactor"
+    " placeholders aws foreign git log"
 )
 SLOWEST = 20  # seconds for one input, past which it counts as a hang
 

@@ -1,7 +1,8 @@
 """Every target, by name."""
 
 from tests.fuzz import credentials, documents, scanning, wire
-from tests.fuzz.inputs import Target
+from tests.fuzz.inputs import Target, chance
+from tests.support.expressions import check_random_expressions
 
 TARGETS = {
     "policy": Target(documents.policy, documents.policy_seeds),
@@ -13,6 +14,7 @@ TARGETS = {
     "codings": Target(wire.codings, wire.coding_seeds),
     "grpc": Target(wire.grpc, wire.grpc_seeds),
     "methods": Target(wire.methods, wire.method_seeds),
+    "engine": Target(lambda data: check_random_expressions(chance(data)), lambda: [b"seed"]),
     "search": Target(scanning.search, scanning.search_seeds),
     "stream": Target(scanning.stream, scanning.stream_seeds),
     "redactor": Target(scanning.redactor, scanning.redactor_seeds),

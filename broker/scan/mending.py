@@ -1,0 +1,55 @@
+"""Takes a faulty shortcut out of a compiled Hyperscan database.
+
+The `hyperscan` wheels hold Vectorscan 5.4.12, whose "double shufti" skips ahead to the next pair of bytes
+that could begin a match. It overlooks a pair at the end of the stretch that it is given, so matches are
+lost, and it reads past the data (Vectorscan's pull requests 368 and 381). No option turns it off.
+
+So each such record becomes a "single shufti" for the pair's first byte, which can only stop sooner.
+The layout is `union AccelAux` in Vectorscan's src/nfa/accel.h, and `hyperscan` is pinned for its sake.
+"""
+
+import operator
+import re
+from functools import reduce
+
+_SINGLE = 13
+# The kind, how far to back off, padding, and then a low and a high mask for each of the two bytes.
+_DOUBLE = re.compile(rb"(?s)\x0e[\x00-\x0f]\x00{14}(?=(.{16})(.{16})(.{16})(.{16}))")
+_ALIGNMENT = 16
+_FREE_BITS = {0xFF << used & 0xFF for used in range(1, 9)}
+_FEWEST_ONES = 200  # of 256. In 16,000 random databases, records had 224 or more, and other data under 184
+_CASTAGNOLI = 0x82F63B78
+
+
+def mend(serialized: bytes) -> bytes | None:
+    """None if it needs no mending."""
+    records = list(filter(_is_record, _DOUBLE.finditer(serialized)))
+    if not records:
+        return None
+    mended = bytearray(serialized)
+    for record in records:
+        kind, back_off = record[0][:2]
+        # A double search stops one byte early, and its masks have 0 where a single one's have 1.
+        flips = bytes([kind ^ _SINGLE, back_off ^ (back_off + 1)]).ljust(len(record[0]), b"\0") + b"\xff" * 32
+        # This falls on a mask that is no longer read, and leaves the database's checksum as it was.
+        flips += _crc32c(flips).to_bytes(4, "little")
+        for position, bits in enumerate(flips, record.start()):
+            mended[position] ^= bits
+    return bytes(mended)
+
+
+def _is_record(match: re.Match[bytes]) -> bool:
+    """Pairs take bits from the lowest up, and each bit is clear somewhere in all four masks."""
+    free, *others = {reduce(operator.and_, mask) for mask in match.groups()}
+    is_sparse = int.from_bytes(match[1] + match[2]).bit_count() >= _FEWEST_ONES
+    return match.start() % _ALIGNMENT == 0 and is_sparse and not others and free in _FREE_BITS
+
+
+def _crc32c(data: bytes) -> int:
+    """As Hyperscan has it, with no inversion before or after."""
+    crc = 0
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ _CASTAGNOLI * (crc & 1)
+    return crc

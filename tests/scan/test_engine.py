@@ -1,0 +1,34 @@
+"""Hyperscan reports every match, whatever surrounds it."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from broker.scan.engine import Triggers
+from tests.support.expressions import check_random_expressions
+
+
+def test_random_expressions():
+    for seed in range(200):
+        check_random_expressions(random.Random(seed))
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        (r"\s[ -]{0,32}[:=]", b" -="),
+        (r"[&;](?:[ +]|%20){0,32}(?:_|%5f)(?:m|%6d)ethod=", b"&_method="),
+    ],
+)
+def test_a_match_after_any_amount_of_filler(source, text):
+    triggers = Triggers([(source, 0)], 99)
+    for size in range(100):
+        assert (0, size + len(text)) in triggers.hits(b"~" * size + text + b"~" * (size % 2 * 40))
+
+
+def test_long_text_does_not_overflow_the_stack():
+    source = "(?:secret){8,20}(?:(?:secret){0,32}){8,20}PRJ-[ -]="
+    program = f"from broker.scan.engine import *; print(Triggers([({source!r}, ONCE)], 1).hits(b'~' * 5000))"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"[]\n"
