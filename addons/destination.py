@@ -1,11 +1,11 @@
 """Works out where a request is going, and applies the deny and allow rules."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.policy import overrides
+from broker.chain.overrides import follow_overrides
 from broker.policy.hosts import DEFAULT_PORTS, Target, split_authority
 from broker.policy.model import Terms
 
@@ -26,7 +26,7 @@ class Destination:
         terms = review.terms = _judge(review, method, target)
         review.rule, review.limits = terms.rules[0].id if terms.rules else "", terms.limits
         if method == "POST" and review.snapshot.judge.minds_methods:
-            _judge_overrides(review, data.path.partition(b"?")[2])
+            follow_overrides(review, partial(_judge, review, target=target))
 
 
 def _judge(review: Review, method: str, target: Target) -> Terms:
@@ -36,39 +36,6 @@ def _judge(review: Review, method: str, target: Target) -> Terms:
     if not terms.rules:
         review.would_deny(Code.EGRESS_DENIED)
     return terms
-
-
-def _judge_overrides(review: Review, query: bytes) -> None:
-    review.overrides = ()
-    if query:
-        _Overrides(review, overrides.FORM).judge(query, last=True)
-    if syntax := overrides.syntax_of(review.request_values.get(b"content-type", b"")):
-        review.inspect_request(_Overrides(review, syntax))
-
-
-class _Overrides:
-    """The rules must also allow each method that a POST asks to be taken for."""
-
-    def __init__(self, review: Review, syntax: overrides.Syntax) -> None:
-        self._review = review
-        self._search = overrides.OverrideSearch(syntax)
-
-    def judge(self, data: bytes, *, last: bool = False) -> None:
-        review = self._review
-        for method in sorted(self._search.feed(data, last=last).difference(review.overrides)):
-            review.overrides += (method,)
-            try:
-                _judge(review, method, review.allowed()[0])
-            except Denial as denial:
-                denial.reason += ", which the field _method may ask for"
-                raise
-
-    def feed(self, data: bytes) -> int:
-        self.judge(data)
-        return 0
-
-    def finish(self) -> None:
-        self.judge(b"", last=True)
 
 
 def _target(review: Review, data: http.RequestData) -> Target:

@@ -6,6 +6,7 @@ from mitmproxy import http
 
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import Fields
+from broker.chain.overrides import blaming_the_field
 from broker.credentials import placeholders
 from broker.credentials.placeholders import BodySearch, Spot
 from broker.policy.bindings import is_for, out_of_scope
@@ -42,8 +43,9 @@ class Placeholders:
         if trailers := flow.request.data.trailers:
             _deny_in_trailers(review, trailers.fields)
         for method in review.overrides:
-            for credential in review.wanted.values():
-                _check_scope(review, credential, method, ", which the field _method may ask for")
+            with blaming_the_field(method):
+                for credential in review.wanted.values():
+                    _check_scope(review, credential, method)
 
 
 def _deny_in_trailers(review: Review, fields: Fields) -> None:
@@ -82,7 +84,7 @@ def _check(review: Review, name: str, placements: tuple[str, ...]) -> None:
     review.wanted[name] = credential
 
 
-def _check_scope(review: Review, credential: Credential, method: str, hint: str) -> None:
+def _check_scope(review: Review, credential: Credential, method: str, hint: str = "") -> None:
     if why := out_of_scope(credential, method, review.allowed()[0]):
         raise Denial(Code.CREDENTIAL_PLACEMENT_DENIED, f"credential {credential.name!r} {why}{hint}")
 

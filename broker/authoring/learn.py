@@ -54,7 +54,8 @@ class Draft:
                 status = 302 if record.code else record.status  # a denial's record has the broker's status
                 pointed_at[method_after_redirect(record.method, status), record.redirect_target] = None
             url = f"{record.scheme}://{join_authority(record.host, record.port)}{record.path}"
-            requested[record.method, url] = None
+            for method in (record.method, *record.overrides):
+                requested[method, url] = None
             for name in record.credentials:
                 if not self._base or name not in self._base.credentials:
                     self._credentials[name].add(record.host)

@@ -159,7 +159,7 @@ class Offline:
             )
         client.speak(exchange)
         record, denial = await closed
-        delay = upstream.received.at - began if upstream.received else 0
+        delay = round(upstream.received.at - began, 6) if upstream.received else 0
         return Outcome(request, exchange.review, self._trace.copy(), record, denial, upstream.received, delay)
 
     def _head(self, request: Request, size: int) -> tuple[http.Request, Tunnel | None]:

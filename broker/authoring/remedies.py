@@ -57,7 +57,8 @@ def remedy(loaded: Loaded, offline: Offline, step: Step, outcome: Outcome) -> Re
 
 def _complaint(outcome: Outcome) -> object:
     denial = outcome.denial
-    return denial and (denial.code, "" if NOT_LISTED in denial.reason else denial.reason)
+    unlisted = denial and NOT_LISTED in denial.reason  # its reason changes with any rule for the host
+    return denial and (denial.code, outcome.review.overrides if unlisted else denial.reason)
 
 
 def _note(outcome: Outcome, changed: bool) -> str:
@@ -90,13 +91,13 @@ def _is_metadata(target: Target | None, addresses: Sequence[str] = ()) -> bool:
     return any(address and reach_of(address) is Reach.LINK_LOCAL for address in found)
 
 
-def _rules(method: str, target: Target, path: str, **settings: Any) -> Iterator[Patch]:
+def _rules(methods: list[str], target: Target, path: str, **settings: Any) -> Iterator[Patch]:
     """The narrowest first. `path` is the record's, which masks findings. A pattern cannot spell a plain *."""
     if not _is_metadata(target):
         pattern = re.sub(
             r"(?i)(?:\*|%2a)+", "*", path if path == target.path else re.sub(r"\[[\w-]+\]", "*", path)
         )
-        rule = {"host": host_text(target), "methods": [method], "paths": [pattern]}
+        rule = {"host": host_text(target), "methods": methods, "paths": [pattern]}
         for left_out in ((), ("paths",), ("methods",)):
             yield {"allow": [{key: rule[key] for key in rule if key not in left_out} | settings]}
 
@@ -108,7 +109,7 @@ def _guesses(outcome: Outcome, has_samples: bool) -> Iterator[Patch]:
         return  # a host that the record masks holds a secret
 
     def rules(**settings: Any) -> Iterator[Patch]:
-        return _rules(record["method"], target, record["path"], **settings)
+        return _rules([record["method"], *review.overrides], target, record["path"], **settings)
 
     if denial.code is Code.EGRESS_DENIED:
         yield from rules()
@@ -140,20 +141,21 @@ def _guesses(outcome: Outcome, has_samples: bool) -> Iterator[Patch]:
         with contextlib.suppress(KeyError, ValueError):
             onward = parse_url(record["redirectTarget"])[0]
             for method in dict.fromkeys(("GET", record["method"])):
-                yield from list(_rules(method, onward, onward.path))[:1]
-            yield from list(_rules(record["method"], onward, onward.path, allow_private=True))[:1]
+                yield from list(_rules([method], onward, onward.path))[:1]
+            yield from list(_rules([record["method"]], onward, onward.path, allow_private=True))[:1]
         yield {"redirects": {"max_hops": review.hops + 1}}
 
 
 def _bindings(outcome: Outcome, target: Target) -> Iterator[Patch]:
     data, policy = outcome.review.flow.request.data, outcome.review.policy
     named = outcome.review.snapshot.finder.names_in(data.path, data.headers.fields)
+    methods = {data.method.decode(), *outcome.review.overrides}
     for credential, placements in named.items():
         if bound := policy.credentials.get(credential):
             if not any(host.matches(target) for host in bound.hosts):
                 yield {"credentials": {credential: {"hosts": [*map(str, bound.hosts), target.origin]}}}
-            elif bound.methods and (method := data.method.decode()) not in bound.methods:
-                yield {"credentials": {credential: {"methods": [*sorted(bound.methods), method]}}}
+            elif bound.methods and (lacking := sorted(methods - bound.methods)):
+                yield {"credentials": {credential: {"methods": [*sorted(bound.methods), *lacking]}}}
             elif out_of_scope(bound, data.method.decode(), target):
                 yield {"credentials": {credential: {"paths": [*bound.patterns, outcome.record["path"]]}}}
             elif bound.auth.isdisjoint(placements):
@@ -164,9 +166,7 @@ def _combine(change: Patch, more: Patch) -> Patch:
     for key, value in more.items():
         if key == "allow":
             rules = change.setdefault(key, [])
-            same = [
-                r for r in rules if all(r.get(k) == value[0].get(k) for k in ("host", "methods", "paths"))
-            ]
+            same = [rule for rule in rules if _is_extended_by(rule, value[0])]
             if same:
                 _combine(same[0], value[0])
             else:
@@ -176,6 +176,11 @@ def _combine(change: Patch, more: Patch) -> Patch:
         else:
             change[key] = value
     return change
+
+
+def _is_extended_by(rule: Patch, other: Patch) -> bool:
+    same_place = all(rule.get(key) == other.get(key) for key in ("host", "paths"))
+    return same_place and set(rule.get("methods", "*")) <= set(other.get("methods", "*"))
 
 
 def _amended(loaded: Loaded, change: Patch) -> Loaded:

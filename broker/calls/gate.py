@@ -10,7 +10,8 @@ from broker.calls.approval import describe
 from broker.calls.messages import Pending
 from broker.chain import Code, Denial, Review, review_of
 from broker.chain.messages import SAFE_METHODS
-from broker.policy import overrides, paths
+from broker.chain.overrides import follow_overrides
+from broker.policy import paths
 from broker.policy.model import HostPattern
 
 EFFECTS = ("read", "write", "destructive")
@@ -63,13 +64,18 @@ class Gate:
     def _effect(self, review: Review) -> str:
         data = review.flow.request.data
         effects = [rule.effect for rule in self._rules if rule.matches(review)]
-        if "destructive" in effects or (data.method == b"POST" and _overrides_method(review)):
+        if "destructive" in effects or review.overrides:
             return "destructive"
         if effects:
             return effects[0]
         if data.method in SAFE_METHODS and not review.websocket:
             return "read"
         return "destructive" if data.method == b"DELETE" else "write"
+
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        review = review_of(flow)
+        if flow.request.data.method == b"POST" and not review.snapshot.judge.minds_methods:
+            follow_overrides(review)  # otherwise `destination` does
 
     def request(self, flow: http.HTTPFlow) -> None:
         review = review_of(flow)
@@ -103,13 +109,3 @@ class Gate:
             )
         self._held = pending
         return Denial(Code.FORBIDDEN, "the request is held for a person's approval")
-
-
-def _overrides_method(review: Review) -> bool:
-    query = review.flow.request.data.path.partition(b"?")[2]
-    if overrides.OverrideSearch(overrides.FORM).feed(query, last=True):
-        return True
-    for search in map(overrides.OverrideSearch, overrides.SYNTAXES):  # whatever the content type says
-        if any(map(search.feed, review.body.pieces())) or search.feed(b"", last=True):
-            return True
-    return False

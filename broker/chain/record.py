@@ -73,6 +73,8 @@ def audit_record(review: Review, denial: Denial | None, execution_id: str) -> di
         "credentials": review.credentials,
         **notes,
     }
+    if review.overrides:
+        record["overrides"] = list(review.overrides)
     if review.answered_by:
         record["answeredBy"] = review.answered_by
     if denial:

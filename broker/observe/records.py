@@ -32,6 +32,7 @@ class Record(msgspec.Struct, rename="camel", gc=False):
     response_bytes: int = 0
     duration_ms: float = 0
     credentials: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
     code: str | None = None
     plane_reason: str = ""
     sent: bool = False

@@ -91,7 +91,8 @@ class Judge:
         self._terms_of = lru_cache(2048)(self._merge)
         self._vetted = lru_cache(2048)(self._vet)
         scoped: list[Rule | Credential] = [*policy.allow, *policy.deny, *policy.credentials.values()]
-        self.minds_methods = any(each.methods is not None for each in scoped)
+        # A report is what `learn` drafts rules from, and those name methods.
+        self.minds_methods = report_only or any(each.methods is not None for each in scoped)
         self._harmless: set[bytes] = set()
 
     def request(self, method: str, target: Target) -> Terms:

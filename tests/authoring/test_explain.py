@@ -59,6 +59,7 @@ REMEDIES = {
     "size": (["PUT", API, "-d", "x" * 101], "request_size", {"allow": [{"host": "a.test", "methods": ["PUT"], "paths": ["/v1/x"], "limits": {"request_bytes": 101}}]}),
     "response size": (["GET", API, "--response-data", "x" * 101], "response_size", {"allow": [{"host": "a.test", "methods": ["GET"], "paths": ["/v1/x"], "limits": {"response_bytes": 101}}]}),
     "redirect": (["POST", API, "--status", "303", "--response-header", "Location: //c.test/y"], "redirects", {"allow": [{"host": "c.test", "methods": ["GET"], "paths": ["/y"]}]}),
+    "a method in a form": (["POST", "https://c.test/x", "-H", "Content-Type: application/x-www-form-urlencoded", "-d", "_method=put"], "destination", {"allow": [{"host": "c.test", "methods": ["POST", "PUT"], "paths": ["/x"]}]}),
     "two causes": (["GET", "http://c.test/a/../b", "-H", "Via: x"], "destination", {"allow": [{"host": "http://c.test", "methods": ["GET"]}], "headers": {"permit": ["via"]}}),
 }  # fmt: skip
 

@@ -44,6 +44,13 @@ def learn(cli, write):
     return learn
 
 
+def test_a_method_that_a_form_asks_for_is_learnt(start, upstream, api, learn):
+    broker = start(policy_for(allow=[]), "--report-only")
+    assert fetch(broker, api, "POST", "/x", body=b"_method=patch").code is None
+    rules, _ = learn([json.dumps(broker.record()) + "\n"])
+    assert [rule["methods"] for rule in rules] == [["PATCH", "POST"]]
+
+
 def test_report_only_forwards_what_only_the_allow_list_refuses(start, upstream, serve_upstream, api):
     policy = policy_for(
         allow=[{"host": api, "paths": ["/listed"]}],

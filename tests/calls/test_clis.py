@@ -118,8 +118,10 @@ def test_declining_and_what_counts_as_destructive(host, upstream, api):
         'POST /1 {"\\u005fmethod" : "delete"}',
         'POST /1 Content-Disposition: form-data; name="_method"',
     ):
+        kind = "application/json" if "{" in step else "multipart/form-data" if "name=" in step else ""
         held = host.cli(
             "x",
+            *[f"+Content-Type:{kind}"] * bool(kind),
             step.replace(" /", f" https://{api}/", 1),
             id=step.replace("/", "").replace("?", "").replace("%", ""),
         )

@@ -172,10 +172,10 @@ def grpc_seeds() -> list[bytes]:
 
 def methods(data: bytes) -> None:
     """The methods that a body names do not depend on the reads."""
-    syntax, data = pick(overrides.SYNTAXES, data)
+    syntax, data = pick((overrides.FORM, None, overrides.MULTIPART), data)
 
     def named(reads: list[bytes]) -> set[str]:
-        search = overrides.OverrideSearch(syntax)
+        search = overrides.FieldSearch(syntax) if syntax else overrides.JsonSearch(lambda: data)
         return set().union(*map(search.feed, reads), search.feed(b"", last=True))
 
     assert named(pieces(data)) == named([data])
