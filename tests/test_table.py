@@ -128,6 +128,7 @@ def framed(message, flags=1):
 
 
 GRPC_WEB = {"Content-Type": "application/grpc-web+proto", "grpc-encoding": "gzip"}
+CONNECT = {"Content-Type": "application/connect+proto"}
 CLEAN_MESSAGES = framed(gzip.compress(b"hello")) + framed(b"grpc-status: 0\r\n", 0x80)
 PLAIN = {"plain": True}
 CASES = [
@@ -146,6 +147,9 @@ CASES = [
     post("method in a query", "DESTINATION_DENIED", b"", path="/?a=1&_method=delete"),
     post("method in a form", "DESTINATION_DENIED", b"a=1&%5Fmethod=DELETE", FORM),
     post("method in compressed JSON", "DESTINATION_DENIED", gzip.compress(b'{"_method": "DELETE"}'), JSON | GZIP),
+    post("method in a gzip file name", "DESTINATION_DENIED", gzip_named(b"&_method=delete&"), FORM | GZIP),
+    post("method under a second type", "DESTINATION_DENIED", b"_method=delete", [*JSON.items(), *FORM.items()]),
+    post("method in a tool's arguments", None, b'{"tool": {"input": {"_method": "DELETE"}}}', JSON),
     post("allowed method in a form", None, b"_method=put&a=1", FORM, check=lambda s, a: s.body == b"_method=put&a=1"),
     post("method that is only quoted", None, json.dumps({"a": 'x?_method=DELETE {"_method": "DELETE"}'}).encode(), JSON),
     post("method beyond a credential's", "CREDENTIAL_PLACEMENT_DENIED", b"_method=PUT", {"Authorization": "Bearer scrydon_secret_poster"}),
@@ -264,7 +268,7 @@ CASES = [
     post("token in deflate", "DLP_BLOCKED", zlib.compress(token), {"Content-Encoding": "deflate"}),
     post("token in brotli", "DLP_BLOCKED", brotli.compress(token * 9), {"Content-Encoding": "br"}),
     post("token in zstd", "DLP_BLOCKED", zstd.compress(token * 9), {"Content-Encoding": "zstd"}),
-    post("token in a Connect message", "DLP_BLOCKED", framed(brotli.compress(token * 9)), {"Connect-Content-Encoding": "br"}),
+    post("token in a Connect message", "DLP_BLOCKED", framed(brotli.compress(token * 9)), CONNECT | {"Connect-Content-Encoding": "br"}),
     post("token in two layers", "DLP_BLOCKED", brotli.compress(gzip.compress(token)), {"Content-Encoding": "gzip, br"}),
     post("bound secret, to its own host", "DLP_BLOCKED", key),
     post("bound secret in base64", "DLP_BLOCKED", base64.b64encode(b"x" + key)),
@@ -317,8 +321,9 @@ CASES = [
     returns("echo in brotli", "RESPONSE_SECRET_BLOCKED", brotli.compress(key * 9), {"Content-Encoding": "br"}),
     returns("echo in a gRPC-Web message", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9)), GRPC_WEB),
     returns("echo in gRPC-Web's trailers", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9), 0x81), GRPC_WEB),
-    returns("echo at the end of a Connect stream", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9), 3), {"Connect-Content-Encoding": "gzip"}),
+    returns("echo at the end of a Connect stream", "RESPONSE_SECRET_BLOCKED", framed(gzip.compress(key * 9), 3), CONNECT | {"Connect-Content-Encoding": "gzip"}),
     returns("echo in gRPC-Web as text", "RESPONSE_SECRET_BLOCKED", base64.b64encode(framed(gzip.compress(key * 9))), GRPC_WEB),
+    Case("JSON from a gRPC gateway", None, reply=Reply(b"{}", JSON | {"grpc-encoding": "gzip"}), check=lambda s, a: a.body == b"{}"),
     Case("clean gRPC-Web", None, reply=Reply(CLEAN_MESSAGES, GRPC_WEB), check=lambda s, a: a.body == CLEAN_MESSAGES),
     returns("echo in zstd", "RESPONSE_SECRET_BLOCKED", zstd.compress(key * 9), {"Content-Encoding": "zstd"}),
     returns("echo under report", "RESPONSE_SECRET_BLOCKED", key, path="/report"),

@@ -3,6 +3,7 @@
 import asyncio
 import fnmatch
 import logging
+import re
 import time
 import uuid
 from collections import defaultdict
@@ -18,6 +19,7 @@ from broker.calls.clearance import Turns
 from broker.calls.ledger import Claim, Ledger
 from broker.calls.messages import (
     MAX_DEPTH,
+    MAX_ID,
     Answer,
     Batch,
     Call,
@@ -30,6 +32,7 @@ from broker.calls.record import call_record
 from broker.calls.results import Failed
 from broker.calls.tables import Table
 from broker.codes import Code, Denial
+from broker.host.messages import LINE
 from broker.host.supervisor import Supervisor
 
 MAX_INPUT = 512 * 1024
@@ -71,6 +74,8 @@ class Dispatcher:
         return await self._ledger.answer_to(call_id)
 
     async def cancel_call(self, call_id: str) -> Answer:
+        if len(call_id) > MAX_ID or not re.search(LINE, call_id):  # an unknown id is stored
+            raise Denial(Code.PROTOCOL_INVALID, f"a call's id is one line of up to {MAX_ID} characters")
         answer = await self._ledger.cancel(call_id)
         if tasks := [task for task, claim in self._running.items() if claim.call.id == call_id]:
             self._stop("the call was cancelled", tasks)

@@ -13,8 +13,9 @@ from broker.observe.masking import masked_reason
 MAX_BATCH = 100
 MAX_DEPTH = 64
 SHOWN_BYTES = 2048  # of a held request's body
+MAX_ID = 200
 
-_Text = Annotated[str, Meta(pattern=LINE, min_length=1, max_length=200)]
+_Text = Annotated[str, Meta(pattern=LINE, min_length=1, max_length=MAX_ID)]
 _Name = Annotated[
     str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}/[A-Za-z0-9_.-]{1,64}$(?!\n)", description="EXTENSION/NAME")
 ]

@@ -170,10 +170,14 @@ class Finder:
 
     def _fill_pair(self, pair: bytes, lookup: Lookup) -> bytes:
         """With padding before it, a secret could be cut short by a server that quotes only so much."""
-        return b":".join(
-            self.fill(half, ("basic",) if self.expression.fullmatch(half) else _IN_HALF_OF_BASIC, lookup)
-            for half in pair.split(b":", 1)
-        )
+
+        def secret_for(match: re.Match[bytes]) -> bytes:
+            start, end = match.span()  # the pair is not split first, since an alias may hold a colon
+            is_user = start == 0 and pair[end : end + 1] in (b"", b":")
+            whole = is_user or (end == len(pair) and start == pair.find(b":") + 1)
+            return lookup(self.name_of(match), _placements(match, ("basic",) if whole else _IN_HALF_OF_BASIC))
+
+        return self.expression.sub(secret_for, pair)
 
 
 class Spot(NamedTuple):

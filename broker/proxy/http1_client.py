@@ -133,7 +133,7 @@ class Http1Client:
 
     def _finish(self, receiver: ResponseReceiver, trailers: Fields | None, *, reusable: bool) -> None:
         if reusable and self._keep_alive and self._sent and not self.link.transport.is_closing():
-            if self._is_head:  # llhttp may be waiting for a body
+            if self._is_head or trailers:  # llhttp may be waiting for a body, or obey a trailer
                 self._reader.close()
                 self._reader = http1.Reader(requests=False)
             self._receiver, self.available, self._used = None, True, True

@@ -12,6 +12,7 @@ from broker.scan.tokens import SHAPES, Shape
 
 LONGEST_TOKEN = 8192
 _RARE_PREFIX = 4
+_COMMON_PREFIXES = ("npm_", "pypi-", "pul-", "dapi")  # though they are that long
 _PEEK = 12  # characters of a token's body in its trigger; open-ended, it would fire on every byte
 
 _EXAMPLE = re.compile(rb"(?i:example|placeholder|redacted|your[_-])|([A-Za-z0-9])\1{7}|xxxxxx|XXXXXX")
@@ -89,7 +90,7 @@ def _is_token(shape: Shape, match: re.Match[bytes]) -> bool:
 
 def _trigger(prefix: str, body: str) -> tuple[str, int]:
     """Plain text compiles far faster, so only a prefix that is common by itself takes some of the body."""
-    if len(prefix) >= _RARE_PREFIX:
+    if len(prefix) >= _RARE_PREFIX and prefix not in _COMMON_PREFIXES:
         return re.escape(prefix), len(prefix)
     return f"{re.escape(prefix)}{body}{{{_PEEK}}}", len(prefix) + _PEEK
 

@@ -1,5 +1,6 @@
 """Splits a body into length-prefixed messages, as gRPC, gRPC-Web and Connect's streams have them."""
 
+import re
 from collections.abc import Iterator
 
 from broker.scan.codings import decode_within, decoder_for
@@ -10,6 +11,7 @@ _PREFIX = 5
 _COMPRESSED = 0x01
 _KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80  # the others mark the end of a stream in Connect, and in gRPC-Web
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;")
+_FRAMED_TYPE = re.compile(rb"(?i)application/(?:grpc|connect\+)")
 
 
 def is_grpc(content_type: bytes) -> bool:
@@ -20,6 +22,8 @@ def message_encoding(values: dict[bytes, bytes]) -> bytes:
     """How a head says that its body's messages may be compressed. Empty if they may not."""
     if values.keys().isdisjoint(ENCODING_FIELDS):
         return b""
+    if not _FRAMED_TYPE.search(values.get(b"content-type", b"")):
+        return b""  # a gateway that turns gRPC into JSON may pass the header on
     named = (values.get(field, b"") for field in ENCODING_FIELDS)
     return b",".join(name for name in named if name.lower() not in (b"", b"identity"))
 

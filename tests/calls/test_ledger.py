@@ -79,6 +79,7 @@ def test_a_kill_after_dispatch_is_unknown_ever_after(another_host, upstream, api
 
 def test_a_cancel_that_overtakes_its_call_still_stops_it(start_calls, upstream, api):
     host = start_calls()
+    assert host.ask("POST", f"/calls/{'x' * 201}/cancel").code == "PROTOCOL_INVALID"
     cancelled = host.ask("POST", "/calls/one/cancel")
     late = host.call("x/do", f"send('POST', 'https://{api}/', 'x')", id="one")
     assert (cancelled.code, late.code, late.metadata.get("dispatched")) == ("CANCELLED", "CANCELLED", None)

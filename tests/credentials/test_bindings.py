@@ -161,6 +161,17 @@ def test_an_alias_is_a_placeholder_everywhere(start, upstream, api):
         assert fetch(broker, authority, headers=headers).code == "CREDENTIAL_PLACEMENT_DENIED"
 
 
+def test_an_alias_with_a_colon_is_whole_in_basic(start, upstream, api):
+    broker = start(policy_with(upstream.port, alias="{8}:AA{24}", auth=["basic"]))
+    alias = broker.client_environment()["KEY"]
+    pairs = (alias, f"{alias}:", f"me:{alias}", f"me:x:{alias}")
+    codes = [fetch(broker, api, headers={"Authorization": basic(pair)}).code for pair in pairs]
+    assert codes == [None, None, None, "CREDENTIAL_PLACEMENT_DENIED"]
+    assert [seen.headers["authorization"] for seen in upstream.seen] == [
+        basic(pair.replace(alias, KEY)) for pair in pairs[:3]
+    ]
+
+
 def test_methods_paths_and_an_exact_budget(start, upstream, api):
     broker = start(
         policy_with(upstream.port, methods=["GET"], paths=["/repos/me/**"], limits={"requests": 7})

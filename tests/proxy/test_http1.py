@@ -151,6 +151,11 @@ def test_trailers_and_interim_responses_pass(broker, upstream, api):
     assert (answer.status, answer.body, answer.trailers) == (200, b"a", [(b"x-sum", b"2")])
 
 
+def test_a_trailer_does_not_spoil_the_next_response(broker, upstream, api):
+    upstream.reply = Reply([b"a"], trailers={"Connection": "close"})
+    assert [fetch(broker, api).body for _ in range(3)] == [b"a"] * 3
+
+
 def test_expect_gets_one_interim_response(broker, upstream, api):
     with client(broker, api) as session:
         answer = session.send("PUT", "/", {"Expect": "100-continue", "Content-Length": "5"})

@@ -120,6 +120,11 @@ def test_a_token_among_hashes_is_found():
     assert found(b"x" * 99 + TOKEN.encode() + b"x" * 99) == {"github_token"}
 
 
+@pytest.mark.parametrize("word", [b"npm_config", b"pypi-mirror", b"pul-ling", b"dapi"])
+def test_a_common_word_is_no_flood(word):
+    assert not Scanner((), {}).find(b"%b," % word * 60_000, GROUPS["secrets"])
+
+
 def test_a_flood_of_candidates_fails_closed():
     with pytest.raises(ScanError):
         found(b"AKIA" * 50_000)
