@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,6 +13,9 @@ import yaml
 from tests.support.brokers import BIN, Broker, clean_environment, eventually, policy_for
 from tests.support.hosts import Host
 from tests.support.upstream import Upstream
+
+# A shell ignores it in a background job, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
