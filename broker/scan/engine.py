@@ -7,7 +7,7 @@ from typing import Any
 import hyperscan
 
 from broker.scan.findings import ScanError
-from broker.scan.mending import mend
+from broker.scan.mending import may_overflow, mend
 
 ONCE = hyperscan.HS_FLAG_SINGLEMATCH
 ANY_CASE = hyperscan.HS_FLAG_CASELESS
@@ -16,9 +16,6 @@ APPROXIMATE = hyperscan.HS_FLAG_PREFILTER  # matches all that the expression doe
 # special engine for very short data, which takes longer to build than all the rest and saves nothing here.
 SHORT_BUILD = hyperscan.HS_FLAG_SOM_LEFTMOST
 
-# For some expressions, Vectorscan 5.4.12 copies the data up to its first NUL into 255 bytes of stack (its
-# pull request 392). With this before all data, `^` never matches at the start.
-_STOP = b"\0"
 _SCRATCH = threading.Lock()  # a database has one scratch space, and any thread may log
 
 
@@ -40,7 +37,9 @@ class Triggers:
             database.compile(texts, ids=ids, flags=flags)
         except hyperscan.error as error:
             raise ValueError(str(error)) from None
-        if mended := mend(hyperscan.dumpb(database)):
+        serialized = hyperscan.dumpb(database)
+        self.lead = b"\0" * may_overflow(serialized)  # goes before all data, so `^` cannot match
+        if mended := mend(serialized):
             database = hyperscan.loadb(mended, hyperscan.HS_MODE_BLOCK)
             database.scratch = hyperscan.Scratch(database)
         self._scan: Callable[..., object] = database.scan  # any buffer will do, despite its type
@@ -50,11 +49,11 @@ class Triggers:
         hits: list[tuple[int, int]] = []
         try:
             with _SCRATCH:
-                self._scan(_STOP + data, self._collect, 0, hits)
+                self._scan(self.lead + data if self.lead else data, self._collect, 0, hits)
         except hyperscan.ScanTerminated:
             raise ScanError("too much of the data resembles the start of a secret") from None
         return hits
 
     def _collect(self, index: int, _start: int, end: int, _flags: int, hits: Any) -> bool:
-        hits.append((index, end - len(_STOP)))
+        hits.append((index, end - len(self.lead)))
         return len(hits) > self._most

@@ -1,16 +1,12 @@
-"""Takes a faulty shortcut out of a compiled Hyperscan database.
+"""Finds two faults of Vectorscan 5.4.12, which the `hyperscan` wheels hold, in a compiled database.
 
-The `hyperscan` wheels hold Vectorscan 5.4.12, whose "double shufti" skips ahead to the next pair of bytes
-that could begin a match. It overlooks a pair at the end of the stretch that it is given, so matches are
-lost, and it reads past the data (Vectorscan's pull requests 368 and 381). No option turns it off.
-
-So each such record becomes a "single shufti" for the pair's first byte, which can only stop sooner.
-The layout is `union AccelAux` in Vectorscan's src/nfa/accel.h, and `hyperscan` is pinned for its sake.
+No option turns either off. The layouts are those of src/nfa/accel.h and src/nfa/nfa_internal.h in
+Vectorscan, and `hyperscan` is pinned for their sake.
 """
 
 import operator
 import re
-from functools import reduce
+from functools import partial, reduce
 
 _SINGLE = 13
 # The kind, how far to back off, padding, and then a low and a high mask for each of the two bytes.
@@ -20,9 +16,24 @@ _FREE_BITS = {0xFF << used & 0xFF for used in range(1, 9)}
 _FEWEST_ONES = 200  # of 256. In 16,000 random databases, records had 224 or more, and other data under 184
 _CASTAGNOLI = 0x82F63B78
 
+# An automaton's flags, length and kind, then its way of searching backwards, how far, and for what.
+_REVERSE_PAIR = re.compile(rb"(?s)[\0-\3]\0{3}(?!\0{4})...[\0-\3][\0-\x1f][\x07\x08][^\0]...\0\0")
+_HEADER, _CACHE_LINE = 32, 64  # an automaton starts on a cache line, counted from the header's end
+
+
+def may_overflow(serialized: bytes) -> bool:
+    """Whether a scan may copy the data, up to its first NUL, into 255 bytes of stack (pull request 392)."""
+    starts = range(_HEADER, len(serialized), _CACHE_LINE)
+    return any(map(partial(_REVERSE_PAIR.match, serialized), starts))
+
 
 def mend(serialized: bytes) -> bytes | None:
-    """None if it needs no mending."""
+    """None if it needs no mending.
+
+    A "double shufti" skips ahead to the next pair of bytes that could begin a match. It overlooks a pair at
+    the end of its stretch, and reads past the data (Vectorscan's pull requests 368 and 381). So each becomes
+    a "single shufti" for the pair's first byte, which can only stop sooner.
+    """
     records = list(filter(_is_record, _DOUBLE.finditer(serialized)))
     if not records:
         return None

@@ -19,8 +19,6 @@ TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hu
 # Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression, and a
 # back-reference takes the flags of its group.
 _READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\(\?P=|\x00")
-# A start anchor, or else something to keep that may hold the same characters.
-_ANCHOR = re.compile(r"(?s)\^|\\A|(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?#[^)]*\))")
 
 
 class Pattern:
@@ -50,9 +48,9 @@ class Pattern:
         self._reach = reach
         self._gate = None
         if gate:
-            gate = _ANCHOR.sub(lambda match: match[1] or "(?:)", gate)  # `Triggers` has no start of data
             with contextlib.suppress(ValueError):  # beyond Hyperscan, so it goes without
-                self._gate = engine.Triggers([(gate, engine.APPROXIMATE | engine.ONCE * (not reach))], 2**20)
+                triggers = engine.Triggers([(gate, engine.APPROXIMATE | engine.ONCE * (not reach))], 2**20)
+                self._gate = None if triggers.lead else triggers
 
     def find(self, data: bytes) -> Iterator[Finding]:
         try:

@@ -16,7 +16,7 @@ from broker.scan.patterns import Pattern
 
 # Not within a longer word, number, decimal fraction or dashed id; an escaped line break is a space.
 _BEFORE = r"(?:(?<![0-9A-Za-z_+%])(?!(?<=\\)[nrtu])(?<![0-9][.,])(?<![0-9A-Fa-f]{2}-)|(?<=\\[nrt]))"
-_GATE_BEFORE = r"(?:[^0-9A-Za-z.]|\\[nrt]|\D\.)"  # the same, more loosely; a NUL precedes all data
+_GATE_BEFORE = r"(?:^|[^0-9A-Za-z.]|\\[nrt]|(?:^|\D)\.)"  # the same, more loosely
 _AFTER = r"(?![0-9A-Za-z_]|[.,-][0-9]|-[0-9A-Fa-f]{4})"
 
 _ISSUERS = re.compile(

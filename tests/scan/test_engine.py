@@ -30,5 +30,6 @@ def test_a_match_after_any_amount_of_filler(source, text):
 
 def test_long_text_does_not_overflow_the_stack():
     source = "(?:secret){8,20}(?:(?:secret){0,32}){8,20}PRJ-[ -]="
-    program = f"from broker.scan.engine import *; print(Triggers([({source!r}, ONCE)], 1).hits(b'~' * 5000))"
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"[]\n"
+    data = b"~" * 5000 + b"secret" * 8 + b"PRJ- ="
+    program = f"from broker.scan.engine import *; print(Triggers([({source!r}, ONCE)], 1).hits({data!r}))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"[(0, {len(data)})]\n"
