@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 
 from broker.scan import engine
+from broker.scan.findings import ScanError
 
 type Undo = Callable[[bytes], bytes]  # takes out a layout that the data seems to have
 
@@ -15,6 +16,8 @@ _BASE64 = "[A-Za-z0-9+/_-]"
 _HEX = "[0-9A-Fa-f]"
 _NARROWEST = 32  # columns of a wrapped line
 _LOOKED_AT = 64  # bytes at the end of a line
+_MANY_LINES = 64
+_NEXT_LINE = re.compile(f" |{_BASE64}".encode())
 
 # Sixteen characters, perhaps with JSON's escapes. A longer one may be a table's cell, with the hex in it.
 _TEXT_COLUMN = re.compile(rb"  \|(?:.{1,16}|(?:\\u00..|\\[^u\n]|[^\\\n]){1,16})\|\r?$", re.MULTILINE)
@@ -37,9 +40,17 @@ def may_go_on(data: bytes, end: int) -> bool:
 
 
 @cache
-def wrapped_lines() -> engine.Triggers:
-    # By itself: beside other expressions, Hyperscan makes it several times slower.
-    return engine.Triggers([(rf"{_ENDS_IN_BASE64}(?:\r?\n|(?:\\r)?\\n)[ A-Za-z0-9+/_-]", engine.ONCE)], 1)
+def _line_ends() -> engine.Triggers:
+    # Hyperscan is several times slower beside other expressions, or if it also checks the next character.
+    ends = tuple(_ENDS_IN_BASE64 + end for end in (r"\n", r"\r\n", r"\\n", r"\\r\\n"))
+    return engine.Triggers([(ends, 0)], _MANY_LINES)
+
+
+def may_be_wrapped(data: bytes | memoryview) -> bool:
+    try:
+        return any(_NEXT_LINE.match(data, end) for _, end in _line_ends().hits(data))
+    except ScanError:
+        return True
 
 
 def separated_hex(secret: bytes) -> tuple[str, ...]:

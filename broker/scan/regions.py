@@ -46,7 +46,6 @@ class Run:
     """Begins where the mask has `needle`, and goes on for as long as `expression` matches.
 
     With `goes_on`, the expression is needed only where one of those bytes follows the mask's own run.
-    `series` matches further runs with only commas between them, and those stay in one piece.
     `gate` is the needle as an expression for Hyperscan.
     """
 
@@ -56,12 +55,10 @@ class Run:
         needle: bytes,
         expression: re.Pattern[bytes],
         goes_on: set[int] | None = None,
-        series: re.Pattern[bytes] | None = None,
         gate: str = "",
     ) -> None:
         self._gate_source = gate
         self._goes_on = goes_on
-        self._series = series
         self.table = table
         self._needle = needle
         self._match = expression.match
@@ -81,8 +78,7 @@ class Run:
         while (start := search(needle, position)) >= 0:
             position = search(_SPACE, start)
             if position < 0 or goes_on is None or data[position] in goes_on:
-                series = self._series and self._series.match(data, position, limit) if position > 0 else None
-                position = series.end() if series else self.extend(data, mask, start)
+                position = self.extend(data, mask, start)
             if position > limit:
                 break
             whole.append(data[start:position])

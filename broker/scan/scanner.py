@@ -39,7 +39,7 @@ class Scanner:
         # The parts of a head have an empty line between them, which no wrapped text has.
         breaks = data.replace(b"\n\n", b"") if len(data) < LONGEST_TRIGGER else data
         has_breaks = breaks.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0
-        if has_breaks and layout.wrapped_lines().hits(rest):
+        if has_breaks and layout.may_be_wrapped(rest):
             hits = [*hits, (layout.unwrapped, 0)]
         return hits
 

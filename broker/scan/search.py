@@ -203,6 +203,8 @@ class _Runs:
                 self._narrower = self._narrower or [_Runs(one, self._shortest) for one in texts.WITHIN_BASE64]
                 for runs in self._narrower:
                     yield from runs.feed(above, text + b"," if found.ends else text, False)
+            # These decode to NUL at any alignment.
+            text = text.replace(b",", self._alphabet.zero * self._alphabet.quantum)
             yield from (
                 self._decode_long(above, text, found) if found.long else self._decode_short(above, text)
             )
@@ -231,7 +233,6 @@ class _Runs:
 
     def _decode_short(self, above: _Layer, text: bytes) -> Steps:
         name, quantum, zero = self._alphabet.name, self._alphabet.quantum, self._alphabet.zero
-        text = text.replace(b",", zero * quantum)  # decodes to NUL at any alignment
         self._short = self._short or above.beneath(name)
         return self._short.feed(
             b"".join([self._decode(zero * shift + text, True)[0] for shift in range(quantum)])

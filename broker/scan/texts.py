@@ -46,11 +46,12 @@ def _base32(text: bytes) -> bytes:
 
 
 BASE64 = Alphabet("base64", _BASE64, 6, 4, b"A", _base64)
-# Their characters are all base64's too, so they are looked for within its runs.
+# Their characters are all base64's too, so they are looked for within its runs. Those come joined by
+# commas, and with the comma as a member, a series of hashes is taken in one step.
 WITHIN_BASE64 = (
-    Alphabet("hex", "0-9A-Fa-f", 4, 2, b"0", binascii.a2b_hex),
-    Alphabet("base32", "A-Z2-7", 5, 8, b"A", _base32),
-    Alphabet("base32", "a-z2-7", 5, 8, b"A", _base32),
+    Alphabet("hex", ",0-9A-Fa-f", 4, 2, b"0", binascii.a2b_hex),
+    Alphabet("base32", ",A-Z2-7", 5, 8, b"A", _base32),
+    Alphabet("base32", ",a-z2-7", 5, 8, b"A", _base32),
 )
 
 
@@ -60,9 +61,8 @@ def run_of(alphabet: Alphabet, shortest: int) -> Run:
     one = f"[{alphabet.members}]"
     expression = rf"{one}*+(?:(?<={one}{{32}})(?:&#13;)?(?:{_BREAK})(?:[ \t]|\\t){{0,64}}+{one}++)*+"
     needle = b"a" * -(-shortest * 8 // alphabet.bits)
-    series = re.compile(f"(?:,{one}{{{len(needle)},128}}+(?=,))++".encode())
     table, gate = mask_of({"a": alphabet.members}), f"{one}{{{len(needle)}}}"
-    return Run(table, needle, re.compile(expression.encode()), set(b"\r\n\\&,"), series, gate)
+    return Run(table, needle, re.compile(expression.encode()), set(b"\r\n\\&"), gate)
 
 
 def unwrap(text: bytes) -> bytes:
