@@ -4,9 +4,11 @@ UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 BIN := .venv/bin
 # Twice the cores, since the tests often wait.
 WORKERS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN)))) --maxprocesses 8
+# The tests start hundreds of interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 LOCK := --quiet --python-platform linux --python-version 3.12 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo install test test-long soak bad-input controls canary fuzz lint format benchmark wheel lock docs
+.PHONY: demo install test test-long soak bad-input controls canary large-bodies fuzz lint format benchmark wheel lock docs
 
 demo: install
 	@$(BIN)/egress-broker demo
@@ -16,7 +18,7 @@ install: .venv/installed
 test: install
 	$(BIN)/pytest -q -n $(WORKERS)
 
-test-long: soak bad-input controls canary
+test-long: soak bad-input controls canary large-bodies
 
 soak bad-input controls: install
 	$(BIN)/pytest -qs tests/long/test_$(subst -,_,$@).py
@@ -24,6 +26,9 @@ soak bad-input controls: install
 # That one test expects no PYTHONPATH, which is how the tap gets in.
 canary: install
 	$(BIN)/pytest -q -n $(WORKERS) -p tests.canary -k "not refuses_to_start_where_it_cannot_protect"
+
+large-bodies: install
+	EGRESS_TEST_MIB=2048 $(BIN)/pytest -q tests/proxy/test_streaming.py -k slow_reader
 
 fuzz: install
 	$(UV) pip install --quiet --python .venv atheris==3.1.0

@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import json
+import os
 import random
 import re
 import threading
@@ -23,6 +24,7 @@ from tests.support.upstream import CUT, Reply
 
 EVENTS = {"Content-Type": "text/event-stream"}
 MIB = 2**20
+LARGE = int(os.environ.get("EGRESS_TEST_MIB", "256"))
 key = KEY.encode()
 versions = pytest.mark.parametrize("http2", [False, True], ids=["h1", "h2"])
 
@@ -228,10 +230,10 @@ def stalls(progress):
 
 
 @versions
-def test_a_2_gib_download_to_a_slow_reader_takes_little_memory(broker, upstream, api, http2):
+def test_a_large_download_to_a_slow_reader_takes_little_memory(broker, upstream, api, http2):
     fetch(broker, api, http2=http2)
     before = broker.memory()
-    upstream.reply = Reply([random.Random(1).randbytes(MIB)] * 2048)
+    upstream.reply = Reply([random.Random(1).randbytes(MIB)] * LARGE)
     size = 0
     with client(broker, api, http2=http2) as session:
         answer = session.read(session.send(), until=lambda answer: answer.body)
@@ -240,17 +242,17 @@ def test_a_2_gib_download_to_a_slow_reader_takes_little_memory(broker, upstream,
         while not answer.over:
             size += len(session.read(answer, until=lambda answer: len(answer.body) > MIB).body)
             answer.body.clear()
-    assert (size, answer.complete) == (2048 * MIB, True)
+    assert (size, answer.complete) == (LARGE * MIB, True)
     assert broker.memory() - before < 64
 
 
 @versions
-def test_a_1_gib_upload_to_a_slow_reader_takes_little_memory(start, upstream, api, http2):
+def test_a_large_upload_to_a_slow_reader_takes_little_memory(start, upstream, api, http2):
     broker = start(policy_for(upstream.port, limits={"request_bytes": "2GiB"}))
     fetch(broker, api, http2=http2)
     before = broker.memory()
     upstream.read_gate = 0.5
-    pieces, digest = [random.Random(1).randbytes(MIB)] * 1024, hashlib.sha256()
+    pieces, digest = [random.Random(1).randbytes(MIB)] * (LARGE // 2), hashlib.sha256()
     answer = fetch(
         broker, api, "PUT", "/", {"Authorization": "Bearer scrydon_secret_key"}, pieces, http2=http2
     )
