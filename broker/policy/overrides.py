@@ -27,12 +27,17 @@ class Syntax(NamedTuple):
 
 
 # PHP reads "." in a name as "_", skips spaces before it and cuts it at a NUL. Rack 2 drops its brackets.
-_AS_IF_ABSENT = r"(?:[ +\[\]]|%20|%5[bd]){0,32}"
+# Long padding counts as a start or an end, since what lies beyond it may be in another piece.
+_PAD, _CLOSE, _QUOTE = r"(?:[ +\[\]]|%20|%5[bd])", r"(?:\]|%5d)", r"""[\s"'\[\]]"""
 FORM = Syntax(
-    rf"[&;]{_AS_IF_ABSENT}{_spelled('%', '_.', *'method')}(?:\]|%5d){{0,32}}(?:=|%00|\x00)",
+    rf"(?:[&;]{_PAD}{{0,63}}|{_PAD}{{64}}){_spelled('%', '_.', *'method')}"
+    rf"(?:{_CLOSE}{{0,7}}(?:=|%00|\x00)|{_CLOSE}{{8}})",
     rf"{_WORD}(?:&|\Z)",
 )
-MULTIPART = Syntax(r"""[;:]\s{0,128}name=[\s"'\[\]]{0,128}[_.]method""", rf'\w|"\r\n\r\n{_WORD}\r\n--')
+MULTIPART = Syntax(
+    rf"(?:(?:[;:]\s{{0,63}}|\s{{64}})name={_QUOTE}{{0,63}}|{_QUOTE}{{64}})[_.]method",
+    rf'\w|"\r\n\r\n{_WORD}\r\n--',
+)
 _JSON_KEY = '"' + _spelled(r"\\u00", *"_method") + '"'
 
 

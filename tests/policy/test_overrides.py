@@ -14,12 +14,16 @@ CASES = {
     "a longer name": (FORM, b"payment_method=card&_methods=x", set()),
     "cut at a NUL": (FORM, b"_method%00x=put", ANY),
     "in brackets": (FORM, b"[_method]=put", {"PUT"}),
+    "after long padding": (FORM, b"%20" * 999 + b"_method=put", {"PUT"}),
+    "before many brackets": (FORM, b"_method" + b"]" * 999 + b"=put", ANY),
+    "indented in a value": (FORM, b"code=" + b"+" * 16 + b"_method=put", set()),
     "no method's name": (FORM, b"_method=card", set()),
     "a type that mentions JSON": (FORM + b"; x=/json", b"_method=put", {"PUT"}),
     "parts with no boundary": (b"multipart/form-data", b"_method=put", {"PUT"}),
     "in a part": (MULTIPART, PART % (b'name="_method"', b"DELETE"), {"DELETE"}),
     "in an unusual part": (MULTIPART, PART % (b"name=_method; a=b", b"put"), ANY),
-    "far into a part's head": (MULTIPART, PART % (b" " * 99 + b'name="_method"', b"put"), {"PUT"}),
+    "far into a part's head": (MULTIPART, PART % (b" " * 999 + b'name="_method"', b"put"), {"PUT"}),
+    "far into a part's name": (MULTIPART, PART % (b'name="' + b" " * 999 + b'_method"', b"put"), {"PUT"}),
     "in a file": (MULTIPART, PART % (b'name="_methods"', b'<input name="_method" value="delete">'), set()),
 }  # fmt: skip
 IN_JSON = {
