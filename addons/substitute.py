@@ -5,7 +5,7 @@ The flow keeps its placeholders, so no other addon, log or record can see a secr
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 from mitmproxy import http
 
@@ -41,7 +41,7 @@ class Substitute:
         review.outbound = Outbound(
             data.method,
             data.scheme,
-            _authority(review.request_values.get(b"host") or data.authority, target),
+            _authority(review.request_values.get(b"host") or data.authority, *target[:3]),
             path,
             fields,
             body,
@@ -69,10 +69,11 @@ def _content(review: Review, fields: _Fields) -> tuple[Callable[[], Iterator[byt
     return body if length else None, fields
 
 
-def _authority(as_sent: bytes, target: Target) -> bytes:
+@lru_cache(maxsize=256)
+def _authority(as_sent: bytes, scheme: str, host: str, port: int) -> bytes:
     """A signature may cover `Host`, so a plain spelling is kept. An odd one is made canonical."""
-    canonical = target.authority.encode()
-    plain = as_sent == canonical or as_sent.lower() in (canonical, b"%s:%d" % (canonical, target.port))
+    canonical = Target(scheme, host, port, "").authority.encode()
+    plain = as_sent == canonical or as_sent.lower() in (canonical, b"%s:%d" % (canonical, port))
     return as_sent if plain else canonical
 
 

@@ -14,7 +14,7 @@ from typing import Protocol
 from broker.codes import Code, Denial
 from broker.scan.codings import Decoder, decoder_for, is_prompt
 from broker.scan.findings import DecodeError
-from broker.scan.grpc import GrpcMessages, MessageTooLarge, is_grpc, message_encoding
+from broker.scan.grpc import GrpcMessages, MessageTooLarge, framing_of, message_encoding
 
 type Work = Iterator[object]  # None to let others have a turn, or a future to wait for
 
@@ -62,8 +62,9 @@ class Inspection:
     def __init__(self, values: dict[bytes, bytes], *, outbound: bool) -> None:
         self.posts: list[Post] = []
         self.encoding = values.get(b"content-encoding", b"")
-        self.grpc = is_grpc(values.get(b"content-type", b""))
-        self._message_encoding = message_encoding(values)
+        self.grpc, has_messages = framing_of(values.get(b"content-type", b""))
+        # A gateway that turns gRPC into JSON may pass on the header that names this.
+        self._message_encoding = message_encoding(values) if has_messages else b""
         self.framed = self.grpc or self._message_encoding != b""  # it is judged message by message
         self.encoded = self.framed or self.encoding != b""
         self.is_plain = not self.encoding or self.encoding.strip().lower() in (b"", b"identity")

@@ -1,6 +1,6 @@
 """mitmproxy's messages, built quickly, and the rules for header fields that every host shares."""
 
-import os
+import random
 import time
 from collections.abc import Iterable, Sequence
 
@@ -108,7 +108,7 @@ def make_response(status: int, reason: bytes, version: bytes, fields: Fields) ->
 
 def make_flow(client: connection.Client, server: connection.Server, request: http.Request) -> http.HTTPFlow:
     flow = http.HTTPFlow.__new__(http.HTTPFlow)
-    bits = os.urandom(16).hex()  # for a version 4 UUID, at a quarter of the uuid module's cost
+    bits = f"{random.getrandbits(128):032x}"  # a version 4 UUID, with no system call; an id is no secret
     flow.id = f"{bits[:8]}-{bits[8:12]}-4{bits[13:16]}-{_UUID_VARIANT[bits[16]]}{bits[17:20]}-{bits[20:]}"
     flow.client_conn, flow.server_conn, flow.request = client, server, request
     flow.timestamp_created = request.data.timestamp_start

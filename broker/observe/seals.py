@@ -22,9 +22,15 @@ _MAX_PROBLEMS = 100
 
 def hasher() -> Callable[[bytes], bytes]:
     """With a key in the environment, nobody who lacks it can seal a record."""
-    if key := os.environ.get(KEY_VARIABLE, "").strip().encode():
-        return lambda data: hmac.digest(key, data, "sha256").hex().encode()
-    return lambda data: hashlib.sha256(data).hexdigest().encode()
+    key = os.environ.get(KEY_VARIABLE, "").strip().encode()
+    blank = hmac.new(key, digestmod="sha256") if key else hashlib.sha256()
+
+    def hash_of(data: bytes) -> bytes:
+        state = blank.copy()  # which spares OpenSSL looking up the algorithm
+        state.update(data)
+        return state.hexdigest().encode()
+
+    return hash_of
 
 
 def seal(record: bytes, seq: int, previous: bytes, hash_of: Callable[[bytes], bytes]) -> tuple[bytes, bytes]:

@@ -186,7 +186,8 @@ class Link(asyncio.Protocol):
             pass
         except ssl.SSLError as error:
             clean = isinstance(error, ssl.SSLZeroReturnError)
-        self._send_tls_messages()
+        if self._outgoing.pending:
+            self._send_tls_messages()
         if parts:
             self._deliver(b"".join(parts))
         if clean is not None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from broker.scan.codings import decode_within, decoder_for
 from broker.scan.findings import DecodeError
@@ -14,16 +15,14 @@ _CONTENT_TYPES = (b"application/grpc", b"application/grpc+", b"application/grpc;
 _FRAMED_TYPE = re.compile(rb"(?i)application/(?:grpc|connect\+)")
 
 
-def is_grpc(content_type: bytes) -> bool:
-    return content_type[:17].lower() in _CONTENT_TYPES
+@lru_cache(maxsize=16)
+def framing_of(content_type: bytes) -> tuple[bool, bool]:
+    """Whether it is gRPC itself, and whether its body is made of messages."""
+    return content_type[:17].lower() in _CONTENT_TYPES, _FRAMED_TYPE.search(content_type) is not None
 
 
 def message_encoding(values: dict[bytes, bytes]) -> bytes:
     """How a head says that its body's messages may be compressed. Empty if they may not."""
-    if values.keys().isdisjoint(ENCODING_FIELDS):
-        return b""
-    if not _FRAMED_TYPE.search(values.get(b"content-type", b"")):
-        return b""  # a gateway that turns gRPC into JSON may pass the header on
     named = (values.get(field, b"") for field in ENCODING_FIELDS)
     return b",".join(name for name in named if name.lower() not in (b"", b"identity"))
 

@@ -48,9 +48,10 @@ def _line_ends() -> engine.Triggers:
 
 def may_be_wrapped(data: bytes | memoryview) -> bool:
     try:
-        return any(_NEXT_LINE.match(data, end) for _, end in _line_ends().hits(data))
+        hits = _line_ends().hits(data)
     except ScanError:
         return True
+    return bool(hits) and any(_NEXT_LINE.match(data, end) for _, end in hits)
 
 
 def separated_hex(secret: bytes) -> tuple[str, ...]:
