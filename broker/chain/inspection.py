@@ -18,7 +18,7 @@ from broker.scan.grpc import GrpcMessages, MessageTooLarge, framing_of, message_
 
 type Work = Iterator[object]  # None to let others have a turn, or a future to wait for
 
-_SLICE = 256 * 1024
+_SLICE = 512 * 1024
 _TURN_SECONDS = 0.002
 _TEXT = bytes([*range(0x20, 0x7F), *range(0x80, 0xFF)])
 

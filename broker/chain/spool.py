@@ -8,7 +8,7 @@ from typing import IO
 
 from broker.codes import Code, Denial
 
-PIECE = 256 * 1024
+PIECE = 512 * 1024
 _MEMORY_EACH = 2 * 2**20
 _MEMORY_FLOOR = 64 * 1024  # what a spool may keep in memory even when the total is used up
 _MEMORY_TOTAL = 32 * 2**20

@@ -11,14 +11,23 @@ import select
 import socket
 import ssl
 import struct
+import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Protocol, cast
 
 _HIGH_WATER = 256 * 1024
 _LINGER_SECONDS = 15
 _GATHER = 128 * 1024
+_READ = 512 * 1024
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def _read_buffer(_thread: int) -> memoryview:
+    """A loop's links share one, since each read is copied out of it before the next."""
+    return memoryview(bytearray(_READ))
 
 
 class Handler(Protocol):
@@ -31,7 +40,7 @@ class Handler(Protocol):
         """The link is no longer congested."""
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """What arrives while no handler is attached waits for the next one."""
 
     transport: asyncio.Transport
@@ -77,7 +86,7 @@ class Link(asyncio.Protocol):
         self._on_secured, self._handler = on_secured, None
         # Whatever came in clear is handshake input, and can never pass for decrypted data.
         unread, self._waiting = unread + self._waiting, b""
-        self.data_received(unread)
+        self._receive(unread)
         if self._clean is not None:
             self._secured(ConnectionError("the peer closed the connection"))
 
@@ -160,16 +169,23 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._soon = asyncio.get_running_loop().call_soon
+        self._buffer = _read_buffer(threading.get_ident())
         self.transport.set_write_buffer_limits(_HIGH_WATER)
         if self._made:
             self._made(self)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, _hint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, size: int) -> None:
+        self._receive(self._buffer[:size])
+
+    def _receive(self, data: bytes | memoryview) -> None:
         if self.closing or self._clean is not None:
             return
         tls = self.tls
         if tls is None:
-            self._deliver(data)
+            self._deliver(bytes(data))
             return
         incoming = self._incoming
         incoming.write(data)
@@ -246,7 +262,7 @@ class Link(asyncio.Protocol):
         if self._spare:
             with self._spare, contextlib.suppress(OSError):
                 while exc and (data := self._spare.recv(_HIGH_WATER, socket.MSG_DONTWAIT)):
-                    self.data_received(data)
+                    self._receive(data)
         self.closing = True
         if self._linger:
             self._linger.cancel()

@@ -9,7 +9,9 @@ _PAUSE_SECONDS = 0.1
 
 
 class GuestListener:
-    def __init__(self, listener: socket.socket, cid: int, protocol: Callable[[], asyncio.Protocol]) -> None:
+    def __init__(
+        self, listener: socket.socket, cid: int, protocol: Callable[[], asyncio.BaseProtocol]
+    ) -> None:
         self._listener, self._cid, self._protocol = listener, cid, protocol
         self._loop = asyncio.get_running_loop()
         self._connecting: set[asyncio.Task[None]] = set()

@@ -8,7 +8,8 @@ Invariants:
 So the unfinished last line is held, with any lines of wrapped base64 or hex before it, up to a fixed length.
 """
 
-from broker.scan.findings import Finding
+from broker.scan.bound import LONGEST_TRIGGER
+from broker.scan.findings import Finding, ScanError
 from broker.scan.layout import may_go_on
 from broker.scan.scanner import Scanner
 
@@ -16,6 +17,7 @@ HOLD = 32 * 1024  # more than any spelling of the longest secret, and any detect
 _STEP = 16 * 1024  # an endless line is cleared in steps, so that small writes do not each cost a rescan
 CONTEXT = 1024  # cleared bytes that are scanned again, for matches that began on earlier lines
 _WINDOW = 256 * 1024
+_TAIL = HOLD + _STEP  # what is held, and its context, lie within this much of the end
 
 
 class StreamScanner:
@@ -37,6 +39,9 @@ class StreamScanner:
         """How many more bytes are cleared, provided that the findings are acceptable."""
         cleared = 0
         findings: list[Finding] = []
+        if len(data) > 3 * _TAIL and self._is_quiet_with(data):  # so most of it need not be copied
+            cleared, self._quiet = self._held + len(data) - _TAIL, self._quiet + len(data)
+            self._window, self._offset, self._held, data = b"", self._quiet - _TAIL, 0, data[-_TAIL:]
         for offset in range(0, len(data), _WINDOW):
             start = len(self._window) - self._held
             window = self._window + data[offset : offset + _WINDOW]
@@ -48,6 +53,17 @@ class StreamScanner:
             self._offset += len(window) - len(self._window)
             self._held = len(window) - end
         return cleared, findings
+
+    def _is_quiet_with(self, data: bytes) -> bool:
+        """Whether neither the window nor `data` has anything to confirm."""
+        scanner, window = self._scanner, self._window
+        if self._quiet != self._offset + len(window) or scanner.needs(self._detectors)[0]:
+            return False
+        seam = window[-LONGEST_TRIGGER:] + data[:LONGEST_TRIGGER]
+        try:
+            return not (scanner.candidates(seam) or scanner.candidates(data))
+        except ScanError:  # a window may have few enough
+            return False
 
     def peek(self) -> list[Finding]:
         """Bound secrets that are whole within the held bytes."""

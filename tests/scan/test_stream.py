@@ -173,3 +173,18 @@ def test_cleared_compressed_bytes_reveal_none_of_a_secret(encoding, body):
                 cleared = inspection.cleared
         assert b"one\ntwo\n".startswith(b"".join(decoder_for(encoding).feed(body[:cleared])))
         assert KEY[:2].encode() not in body[:cleared]
+
+
+@pytest.mark.parametrize("filler", [b".", b"a line\n"])
+@pytest.mark.parametrize("secret", [KEY.encode(), TOKEN.encode()], ids=["bound", "token"])
+def test_large_pieces_hide_nothing(filler, secret):
+    size, scanner = 300_000, Scanner([("key", KEY.encode())], {})
+    for at in (5, size // 2, size - HOLD, *range(size - len(secret) - 2, size + 2), 2 * size - 9):
+        data = (filler * size * 3)[: at - 1] + b" " + secret + b" " + (filler * size * 3)[: size * 3 - at]
+        stream, cleared, findings = StreamScanner(scanner, GROUPS["secrets"]), 0, []
+        for offset in range(0, len(data), size):
+            more, findings = stream.feed(data[offset : offset + size])
+            if findings:
+                break
+            cleared += more
+        assert cleared <= at and {finding.start for finding in findings} == {at}
