@@ -11,6 +11,7 @@ from broker.chain.messages import (
     is_length,
     make_response,
     tokens,
+    trailers_of,
     without,
 )
 
@@ -57,11 +58,10 @@ class HeaderRules:
         if b"max-forwards" in values and b"max-forwards" not in dropped:
             _count_this_hop(review, values[b"max-forwards"])
 
-    def request(self, flow: http.HTTPFlow) -> None:
-        if trailers := flow.request.data.trailers:
-            review = review_of(flow)
-            _deny_forbidden(review, trailers.fields, "trailer")
-            _clean_trailers(trailers, review.request_values)
+    def requesttrailers(self, flow: http.HTTPFlow) -> None:
+        review, trailers = review_of(flow), trailers_of(flow.request)
+        _deny_forbidden(review, trailers.fields, "trailer")
+        _clean_trailers(trailers, review.request_values)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response
@@ -74,10 +74,8 @@ class HeaderRules:
             upgrade = _UPGRADE if status == 101 else []
             data.headers.fields = (*without(data.headers.fields, dropped), *upgrade)
 
-    def response(self, flow: http.HTTPFlow) -> None:
-        assert flow.response
-        if trailers := flow.response.data.trailers:
-            _clean_trailers(trailers, review_of(flow).response_values)
+    def responsetrailers(self, flow: http.HTTPFlow) -> None:
+        _clean_trailers(trailers_of(flow.response), review_of(flow).response_values)
 
 
 def _count_this_hop(review: Review, hops: bytes) -> None:

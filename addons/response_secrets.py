@@ -7,6 +7,7 @@ from mitmproxy import http
 
 from addons.watch import BodyWatch, Watch
 from broker.chain import review_of
+from broker.chain.messages import trailers_of
 from broker.scan.small import Located
 
 
@@ -22,11 +23,9 @@ class ResponseSecrets:
         if review.response_inspection.encoded:
             review.inspect_response(BodyWatch(watch, wire=True), wire=True)
 
-    def response(self, flow: http.HTTPFlow) -> None:
-        assert flow.response
-        if trailers := flow.response.data.trailers:
-            watch = Watch(review_of(flow), outbound=False)
-            watch.head((), trailers.fields, "trailer", partial(_find, watch))
+    def responsetrailers(self, flow: http.HTTPFlow) -> None:
+        watch = Watch(review_of(flow), outbound=False)
+        watch.head((), trailers_of(flow.response).fields, "trailer", partial(_find, watch))
 
 
 def _find(watch: Watch, text: bytes) -> list[Located]:

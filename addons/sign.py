@@ -7,7 +7,7 @@ from mitmproxy import http
 from msgspec.structs import replace
 
 from broker.chain import Code, Denial, Review, review_of
-from broker.chain.messages import by_name
+from broker.chain.messages import by_name, trailers_of
 from broker.credentials import aws
 from broker.policy.model import Aws, Credential
 
@@ -48,10 +48,9 @@ class Sign:
             _Echo(review).feed(b" ".join([data.reason, *map(b" ".join, data.headers.fields)]))
             review.inspect_response(_Echo(review))
 
-    def response(self, flow: http.HTTPFlow) -> None:
-        assert flow.response
-        if (trailers := flow.response.data.trailers) and (review := review_of(flow)).signature:
-            _Echo(review).feed(b" ".join(map(b" ".join, trailers.fields)))
+    def responsetrailers(self, flow: http.HTTPFlow) -> None:
+        if (review := review_of(flow)).signature:
+            _Echo(review).feed(b" ".join(map(b" ".join, trailers_of(flow.response).fields)))
 
 
 def _check(settings: Aws, intent: aws.Intent, review: Review) -> None:

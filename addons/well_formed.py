@@ -5,7 +5,7 @@ import re
 from mitmproxy import http
 
 from broker.chain import Code, Denial, review_of
-from broker.chain.messages import MAX_HEAD_BYTES, Fields, is_length, is_token, measure
+from broker.chain.messages import MAX_HEAD_BYTES, Fields, is_length, is_token, measure, trailers_of
 
 _PATH = re.compile(rb"/[^\x00-\x20\x7f#]*")
 _USUAL_METHODS = frozenset({b"GET", b"POST", b"PUT", b"HEAD"})
@@ -50,6 +50,5 @@ class WellFormed:
                 Code.DESTINATION_DENIED, "the request target is not a path, or has a space or fragment"
             )
 
-    def request(self, flow: http.HTTPFlow) -> None:
-        if trailers := flow.request.data.trailers:
-            _check(trailers.fields)
+    def requesttrailers(self, flow: http.HTTPFlow) -> None:
+        _check(trailers_of(flow.request).fields)

@@ -180,7 +180,7 @@ CHAIN = addons.chain([], addons.Budget(float), bool, float)
 HOOKS = [
     (type(addon), hook)
     for addon in CHAIN
-    for hook in ("requestheaders", "request", "responseheaders", "response")
+    for hook in ("requestheaders", "requesttrailers", "request", "responseheaders", "responsetrailers")
     if hasattr(addon, hook)
 ]
 
@@ -196,8 +196,8 @@ def test_failure_denies__an_exception_in_any_hook(local, upstream, monkeypatch, 
 
     monkeypatch.setattr(kind, hook, fails_once)
     monkeypatch.delattr(kind, "serves", raising=False)  # so that it runs under any policy
-    broker = local()
-    assert fetch(broker, API).code == "EXECUTION_FAILED"
+    broker, upstream.reply = local(), Reply([b"ok"], trailers={"X-Sum": "2"})
+    assert fetch(broker, API, "POST", body=[b"a"], trailers={"X-Sum": "1"}).code == "EXECUTION_FAILED"
     assert len(upstream.seen) == hook.startswith("response")
     assert fetch(broker, API).body == b"ok"
 

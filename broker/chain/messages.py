@@ -118,6 +118,12 @@ def make_flow(client: connection.Client, server: connection.Server, request: htt
     return flow
 
 
+def trailers_of(message: http.Message | None) -> http.Headers:
+    """For the hooks that are called only if there are some."""
+    assert message and message.data.trailers is not None
+    return message.data.trailers
+
+
 def by_name(fields: Fields) -> dict[bytes, bytes]:
     """Values by lower-case name, with repeats joined as RFC 9110 5.3 joins them."""
     values = {name.lower(): value for name, value in fields}

@@ -42,6 +42,12 @@ def _run(hooks: Hooks, review: Review) -> None:
     review.stage = ""
 
 
+def _run_request(review: Review) -> None:
+    if review.flow.request.data.trailers is not None:
+        _run(review.stages.request_trailers, review)
+    _run(review.stages.request, review)
+
+
 def _state_of(message: http.Message) -> tuple[object, ...]:
     """Differs after any change to a message."""
     data = message.data
@@ -153,10 +159,10 @@ class Chain:
         inspection = review.request_inspection
         if (inspection.size or inspection.posts) and not (review.streaming or review.websocket):
             yield from inspection.finish()
-        _run(review.stages.request, review)
+        _run_request(review)
         if review.stages.custom_request and not review.answered_by:
             yield from self._offer_request(review)
-        if not review.answered_by:
+        if review.stages.after_custom and not review.answered_by:
             _run(review.stages.after_custom, review)
 
     def _offer_request(self, review: Review) -> Work:
@@ -176,7 +182,7 @@ class Chain:
         if not (review.streaming or review.websocket):
             yield from review.request_inspection.finish()
         review.request_inspection.posts += custom_posts
-        _run(review.stages.request, review)
+        _run_request(review)
 
     def _take_content(self, review: Review) -> None:
         if review.streaming:
@@ -220,9 +226,9 @@ class Chain:
         final = response.data.status_code >= 200 or response.data.status_code == 101
         return final and _changes_response(custom, review)
 
-    def response_end(self, review: Review) -> Work:
-        yield from review.response_inspection.finish()
-        _run(review.stages.response, review)
+    def response_trailers(self, review: Review) -> None:
+        """Call once `response_inspection` is finished, if there are any."""
+        _run(review.stages.response_trailers, review)
 
     def reads_response(self, review: Review) -> bool:
         """Whether `offer_response` has a use for the whole content."""

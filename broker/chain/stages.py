@@ -46,11 +46,12 @@ class Stages:
         resolve = addons.index(RESOLVE)
         first_custom = addons.index(custom[0]) if custom else resolve
         self.request_head = hooks(own, "requestheaders")
+        self.request_trailers = hooks(own, "requesttrailers")
         self.request = hooks(addons[:first_custom], "request")
         self.after_custom = hooks(addons[first_custom + len(custom) : resolve], "request")
         self.resolved = hooks(addons[resolve + 1 :], "request")
         self.response_head = hooks(own, "responseheaders")
-        self.response = hooks(own, "response")
+        self.response_trailers = hooks(own, "responsetrailers")
         self.message = hooks(own, "websocket_message")
         self.custom_request_head = hooks(custom, "requestheaders")
         self.custom_request = hooks(custom, "request")

@@ -188,12 +188,17 @@ class Delivery:
         self._judging = data
         yield from inspection.feed(data)
         self._judging = b""
-        exchange.reserve(False, inspection.unfinished_message)
+        if inspection.framed:
+            exchange.reserve(False, inspection.unfinished_message)
         self._held.append(data)
-        most = READABLE_BYTES if exchange.chain.reads_response(self._review) else HOLD_BYTES
-        full = self._held.size > most and not self._whole and not inspection.held_whole
-        if self.started or (full and self._held.size != self._declared):
+        if self.started or (self._held.size > HOLD_BYTES and self._has_held_enough()):
             self._pump()
+
+    def _has_held_enough(self) -> bool:
+        review, size = self._review, self._held.size
+        if self._whole or review.response_inspection.held_whole or size == self._declared:
+            return False
+        return size > READABLE_BYTES or not self._exchange.chain.reads_response(review)
 
     def _end(self, trailers: Fields | None) -> Work:
         chain, review, response = self._exchange.chain, self._review, self._response
@@ -202,7 +207,9 @@ class Delivery:
         if trailers:
             _check(trailers)
             response.data.trailers = messages.make_headers(trailers)
-        yield from chain.response_end(review)
+        yield from review.response_inspection.finish()
+        if response.data.trailers is not None:
+            chain.response_trailers(review)
         if chain.reads_response(review):
             if not self.started and self._held.size <= READABLE_BYTES:
                 response.data.content = b"".join(self._held.pieces())

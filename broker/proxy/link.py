@@ -11,7 +11,6 @@ import select
 import socket
 import ssl
 import struct
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Protocol, cast
@@ -24,10 +23,24 @@ _READ = 512 * 1024
 log = logging.getLogger(__name__)
 
 
-@cache
-def _read_buffer(_thread: int) -> memoryview:
-    """A loop's links share one, since each read is copied out of it before the next."""
-    return memoryview(bytearray(_READ))
+class _Shared:
+    """What the links of one loop have in common."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.buffer = memoryview(bytearray(_READ))  # each read is copied out of it before the next
+        self.unflushed: list[Link] = []
+        self.soon = loop.call_soon
+
+    def flush(self) -> None:
+        links, self.unflushed = self.unflushed, []
+        for link in links:
+            try:
+                link._flush()
+            except Exception:
+                link._drop()
+
+
+_shared_by = cache(_Shared)
 
 
 class Handler(Protocol):
@@ -98,7 +111,10 @@ class Link(asyncio.BufferedProtocol):
         if self._gathered_size >= _GATHER:
             self._flush()
         elif len(self._gathered) == 1:
-            self._soon(self._flush)
+            shared = self._shared
+            if not shared.unflushed:
+                shared.soon(shared.flush)
+            shared.unflushed.append(self)
 
     def _flush(self) -> None:
         data, self._gathered, self._gathered_size = b"".join(self._gathered), [], 0
@@ -168,17 +184,16 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._soon = asyncio.get_running_loop().call_soon
-        self._buffer = _read_buffer(threading.get_ident())
+        self._shared = _shared_by(asyncio.get_running_loop())
         self.transport.set_write_buffer_limits(_HIGH_WATER)
         if self._made:
             self._made(self)
 
     def get_buffer(self, _hint: int) -> memoryview:
-        return self._buffer
+        return self._shared.buffer
 
     def buffer_updated(self, size: int) -> None:
-        self._receive(self._buffer[:size])
+        self._receive(self._shared.buffer[:size])
 
     def _receive(self, data: bytes | memoryview) -> None:
         if self.closing or self._clean is not None:
@@ -278,7 +293,7 @@ class Link(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self.congested = False
         # Not from inside the transport's own write, which may be what called this.
-        self._soon(self._tell_drained)
+        self._shared.soon(self._tell_drained)
 
     def _tell_drained(self) -> None:
         try:

@@ -14,6 +14,8 @@ from broker.scan.findings import Finding, ScanError, marker
 from broker.scan.patterns import Pattern
 from broker.scan.spellings import MIN_SECRET
 
+_NEWLINE, _BACKSLASH = b"\n\\"  # as numbers, which `in` finds sooner
+
 type Candidates = Sequence[tuple[Owner, int]]  # with where each trigger ends
 
 
@@ -38,14 +40,14 @@ class Scanner:
             return hits
         # The parts of a head have an empty line between them, which no wrapped text has.
         breaks = data.replace(b"\n\n", b"") if len(data) < LONGEST_TRIGGER else data
-        has_breaks = breaks.find(b"\n", start) >= 0 or data.find(b"\\", start) >= 0
-        if has_breaks and layout.may_be_wrapped(rest):
+        if (_NEWLINE in breaks or _BACKSLASH in data) and layout.may_be_wrapped(rest):
             hits = [*hits, (layout.unwrapped, 0)]
         return hits
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:
         """Bound secrets, which are always searched for, and then what `detectors` match."""
-        return self.confirm(data, self.candidates(data), detectors)
+        candidates = self.candidates(data)
+        return self.confirm(data, candidates, detectors) if candidates or self._patterns else []
 
     def _bound(self, data: bytes, candidates: Candidates) -> list[Finding]:
         """A secret that is wrapped or has separators is reported as all of `data`."""
