@@ -31,7 +31,9 @@ def test_streams_and_status_pass_through(run, mode):
     assert daemon_is_gone(run)
     assert run.sh("kill 0", options=mode).returncode == 128 + signal.SIGTERM
     assert run(run.write("script", "exit 4", 0o755), options=mode).returncode == 4
-    missing = run("no-such-program", options=mode)
+    (closed := run.work / "closed").mkdir(0)
+    missing = run("no-such-program", options=mode, env={"PATH": f"{closed}:/usr/bin"})
+    closed.rmdir()
     assert (missing.returncode, "cannot run 'no-such-program'" in missing.stderr) == (127, True)
 
 

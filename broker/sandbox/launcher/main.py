@@ -151,6 +151,10 @@ def _execute(command: list[str], environment: dict[str, str]) -> "NoReturn":
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
+        # After `su`, PATH often has a folder that cannot be searched, and that error would be the one given.
+        places = (os.path.join(folder, command[0]) for folder in os.get_exec_path(environment))
+        if "/" not in command[0] and not any(map(os.path.exists, places)):
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         if error.errno != errno.ENOEXEC:
             raise
     os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)  # a script with no #! line
