@@ -127,7 +127,7 @@ def nested(wrap, depth, data=b"text"):
         (lambda: repeated(bz2.compress), "REQUEST_TOO_LARGE"),
         (lambda: zipped(repeated(gzip.compress)), "REQUEST_TOO_LARGE"),
         (lambda: nested(lambda data: gzip.compress(data + b"padding " * 999), 200), "DLP_BLOCKED"),
-        (lambda: b"[" * 2**23 + b"]" * 2**23, None),  # no JSON is parsed, so depth is nothing special
+        (lambda: b"[" * 2**23 + b"]" * 2**23, None),  # JSON is parsed only if `_method` occurs in it
         (lambda: b"%" + b"25" * 2**22, None),
     ],
     ids=["bzip2", "zip", "archives", "JSON", "escapes"],
