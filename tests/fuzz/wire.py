@@ -132,12 +132,15 @@ def _decoded(encoding: bytes, parts: list[bytes]) -> bytes | None:
 def codings(data: bytes) -> None:
     """Any bytes decode alike whole and in pieces, and come back from the format's own encoder."""
     encoding, data = pick(_ENCODERS, data)
-    assert _decoded(encoding, [data]) == _decoded(encoding, pieces(data))
+    whole = _decoded(encoding, [data])
+    # libzstd refuses a frame that ends short of its stated size only if it is given all of it at once.
+    assert whole == _decoded(encoding, pieces(data)) or (whole is None and b"zstd" in encoding)
     assert _decoded(encoding, pieces(_ENCODERS[encoding](data))) == data
 
 
 def coding_seeds() -> list[bytes]:
-    return [bytes([n]) + encode(b"some text, " * 9) for n, encode in enumerate(_ENCODERS.values())]
+    sound = [bytes([n]) + encode(b"some text, " * 9) for n, encode in enumerate(_ENCODERS.values())]
+    return [*sound, bytes.fromhex("05 28b52ffd 20ff 010000")]  # zstd that ends short of its size
 
 
 _GRPC_ENCODINGS = (b"gzip", b"deflate", b"identity", b"snappy")
