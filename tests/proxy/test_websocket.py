@@ -125,7 +125,7 @@ def test_a_placeholder_in_a_text_message_is_filled(broker, server):
 )
 def test_a_denial_closes_with_its_code(broker, server, act, close_code, code):
     with connect(broker, server) as socket, pytest.raises(ConnectionClosed) as closed:
-        with contextlib.suppress(ssl.SSLEOFError):  # the client's other thread may have seen the close
+        with contextlib.suppress(ssl.SSLError):  # the client's other thread may have seen the close
             act(socket)
         socket.recv(30)
     assert (closed.value.rcvd.code, closed.value.rcvd.reason) == (close_code, f"TOOL_VENDOR_{code}")
