@@ -1,5 +1,6 @@
 """mitmproxy's messages, built quickly, and the rules for header fields that every host shares."""
 
+import os
 import random
 import time
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,9 @@ STRUCTURAL = frozenset({b"host", b"content-length", b"content-encoding", b"conte
 # Turns a token's characters into a letter, control characters into zero, and all else into a space.
 _CLASSES = mask_of({"t": r"!#$%&'*+.^_`|~0-9A-Za-z-", "\0": r"\x00-\x08\x0a-\x1f\x7f"})
 _UUID_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+# Not the module's own generator, which an addon may seed, and whose state the ids would give away.
+_IDS = random.Random()
+os.register_at_fork(after_in_child=_IDS.seed)
 # RFC 9110 7.6.1, with the fields that are addressed to a proxy.
 _HOP_BY_HOP = set(
     b"connection keep-alive te transfer-encoding upgrade http2-settings "
@@ -108,7 +112,7 @@ def make_response(status: int, reason: bytes, version: bytes, fields: Fields) ->
 
 def make_flow(client: connection.Client, server: connection.Server, request: http.Request) -> http.HTTPFlow:
     flow = http.HTTPFlow.__new__(http.HTTPFlow)
-    bits = f"{random.getrandbits(128):032x}"  # a version 4 UUID, with no system call; an id is no secret
+    bits = f"{_IDS.getrandbits(128):032x}"  # a version 4 UUID, with no system call; an id is no secret
     flow.id = f"{bits[:8]}-{bits[8:12]}-4{bits[13:16]}-{_UUID_VARIANT[bits[16]]}{bits[17:20]}-{bits[20:]}"
     flow.client_conn, flow.server_conn, flow.request = client, server, request
     flow.timestamp_created = request.data.timestamp_start
