@@ -162,7 +162,7 @@ class Chain:
         _run_request(review)
         if review.stages.custom_request and not review.answered_by:
             yield from self._offer_request(review)
-        if review.stages.after_custom and not review.answered_by:
+        if not review.answered_by:
             _run(review.stages.after_custom, review)
 
     def _offer_request(self, review: Review) -> Work:

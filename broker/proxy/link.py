@@ -217,8 +217,7 @@ class Link(asyncio.BufferedProtocol):
             pass
         except ssl.SSLError as error:
             clean = isinstance(error, ssl.SSLZeroReturnError)
-        if self._outgoing.pending:
-            self._send_tls_messages()
+        self._send_tls_messages()
         if parts:
             self._deliver(b"".join(parts))
         if clean is not None:

@@ -46,8 +46,7 @@ class Scanner:
 
     def find(self, data: bytes, detectors: frozenset[str]) -> list[Finding]:
         """Bound secrets, which are always searched for, and then what `detectors` match."""
-        candidates = self.candidates(data)
-        return self.confirm(data, candidates, detectors) if candidates or self._patterns else []
+        return self.confirm(data, self.candidates(data), detectors)
 
     def _bound(self, data: bytes, candidates: Candidates) -> list[Finding]:
         """A secret that is wrapped or has separators is reported as all of `data`."""
