@@ -20,6 +20,9 @@ test: install
 
 test-long: soak bad-input controls canary large-bodies
 
+# A forked broker would share the memory that these measure.
+soak bad-input large-bodies: export EGRESS_TEST_FRESH = 1
+
 soak bad-input controls: install
 	$(BIN)/pytest -qs tests/long/test_$(subst -,_,$@).py
 

@@ -10,8 +10,9 @@ import pytest
 import redis
 import yaml
 
-from tests.support.brokers import BIN, Broker, clean_environment, eventually, policy_for
+from tests.support.brokers import Broker, eventually, policy_for
 from tests.support.hosts import Host
+from tests.support.processes import BIN, clean_environment, complete
 from tests.support.upstream import Upstream
 
 # A shell ignores it in a background job, and so would every command that a test interrupts.
@@ -74,13 +75,8 @@ def cli(tmp_path):
     """Runs the installed command in a temporary folder."""
 
     def cli(*arguments, input=None, **environment):
-        result = subprocess.run(
-            [BIN / "egress-broker", *arguments],
-            cwd=tmp_path,
-            env=clean_environment(**environment),
-            input=input,
-            capture_output=True,
-            text=True,
+        result = complete(
+            [BIN / "egress-broker", *arguments], tmp_path, clean_environment(**environment), input
         )
         assert "Traceback" not in result.stderr, result.stderr
         return result

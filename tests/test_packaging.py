@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.brokers import BIN, ROOT, clean_environment, eventually
+from tests.support.brokers import ROOT, eventually
+from tests.support.processes import BIN, clean_environment
 
 ISSUE = {"url": "https://github.com/a/b/issues/7"}
 PARSED = {"repository": "a/b", "number": 7}

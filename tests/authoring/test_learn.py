@@ -10,8 +10,9 @@ import yaml
 
 from broker.policy.files import presets
 from broker.policy.load import load_policy
-from tests.support.brokers import BIN, policy_for
+from tests.support.brokers import policy_for
 from tests.support.client import fetch
+from tests.support.processes import BIN
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import Reply
 

@@ -20,8 +20,9 @@ import requests
 import yaml
 
 from broker import tool
-from tests.support.brokers import BIN, ROOT, clean_environment, eventually, policy_for
+from tests.support.brokers import ROOT, eventually, policy_for
 from tests.support.calls import ALL, cli_for, write_tools
+from tests.support.processes import BIN, clean_environment
 from tests.support.providers import as_json
 from tests.support.tokens import KEY
 from tests.support.upstream import CA, Reply

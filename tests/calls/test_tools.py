@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.brokers import BIN, eventually
+from tests.support.brokers import eventually
 from tests.support.calls import ALL, MICROVM, manifest_for
+from tests.support.processes import BIN
 from tests.support.providers import as_json
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import Reply

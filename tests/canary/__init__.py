@@ -32,6 +32,7 @@ def taps(tmp_path_factory):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o777 if folder.name == "copies" else 0o755)
         shutil.copy(Path(__file__).with_name("tap.py"), top / "site/sitecustomize.py")
+        patch.setenv("EGRESS_TEST_FRESH", "1")
         patch.setenv("PYTHONPATH", str(top / "site"), prepend=os.pathsep)
 
         def keep(kind, data):

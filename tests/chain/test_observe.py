@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.support.brokers import BIN, eventually, policy_for
+from tests.support.brokers import eventually, policy_for
 from tests.support.client import fetch
+from tests.support.processes import BIN
 from tests.support.tokens import KEY, TOKEN
 
 

@@ -19,7 +19,8 @@ from broker.calls.catalog import load_catalog
 from broker.calls.manifest import parse_manifest
 from tests.docs import island
 from tests.docs.manual import BLOCKS, blocks
-from tests.support.brokers import BIN, ROOT, clean_environment
+from tests.support.brokers import ROOT
+from tests.support.processes import BIN, clean_environment
 from tests.support.tokens import KEY
 
 SHOWN = {command: shown for command, shown in itertools.pairwise(BLOCKS) if shown.kind in ("json", "http")}

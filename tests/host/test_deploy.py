@@ -9,8 +9,9 @@ import yaml
 
 from broker.codes import Code
 from broker.policy.load import load_policy
-from tests.support.brokers import BIN, ROOT, eventually
+from tests.support.brokers import ROOT, eventually
 from tests.support.client import fetch
+from tests.support.processes import BIN
 
 DEPLOY = ROOT / "deploy"
 OBJECTS = list(yaml.safe_load_all((DEPLOY / "kubernetes/sandbox.yaml").read_text()))

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.brokers import BIN, ROOT
+from tests.support.brokers import ROOT
 from tests.support.hosts import grant_policy
+from tests.support.processes import BIN
 from tests.support.tokens import KEY
 
 KERNEL = Path(os.environ.get("EGRESS_TEST_KERNEL", "/nonexistent"))

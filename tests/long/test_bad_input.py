@@ -14,9 +14,10 @@ import brotli
 import pytest
 
 from broker.scan.members import zstd
-from tests.support.brokers import BIN, eventually, policy_for
+from tests.support.brokers import eventually, policy_for
 from tests.support.client import client, connect, fetch
 from tests.support.encodings import zipped
+from tests.support.processes import BIN
 from tests.support.upstream import Reply
 
 CAPPED = ["prlimit", f"--data={384 * 2**20}"]  # threads' stacks count too

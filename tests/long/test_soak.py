@@ -16,8 +16,9 @@ import uvloop
 import websockets
 
 from broker.proxy.authority import Authority
-from tests.support.brokers import BIN, eventually, policy_for
+from tests.support.brokers import eventually, policy_for
 from tests.support.client import client
+from tests.support.processes import BIN
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import CA
 

@@ -17,8 +17,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from broker.proxy import authority as authority_module
 from broker.proxy.authority import Authority, key_pem
 from broker.proxy.certificates import new_ca, new_key, new_leaf
-from tests.support.brokers import clean_environment, eventually, policy_for
+from tests.support.brokers import eventually, policy_for
 from tests.support.client import Http1, client, connect, fetch, tunnel
+from tests.support.processes import clean_environment
 from tests.support.upstream import Reply
 
 TOKEN = {"EGRESS_BROKER_TOKEN": "open: sesame"}

@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from tests.support import unprivileged
-from tests.support.brokers import BIN, ROOT, policy_for
+from tests.support.brokers import ROOT, policy_for
+from tests.support.processes import BIN
 from tests.support.tokens import KEY
 from tests.support.upstream import CA
 

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.brokers import BIN, ROOT, clean_environment
+from tests.support.brokers import ROOT
+from tests.support.processes import BIN, clean_environment
 from tests.support.tokens import KEY
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())

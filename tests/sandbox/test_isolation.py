@@ -15,7 +15,8 @@ from importlib.util import cache_from_source
 import pytest
 
 from broker.sandbox.launcher import linux
-from tests.support.brokers import BIN, ROOT, eventually
+from tests.support.brokers import ROOT, eventually
+from tests.support.processes import BIN
 from tests.support.tokens import KEY, TOKEN
 from tests.support.tools import git_server
 

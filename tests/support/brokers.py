@@ -2,21 +2,18 @@
 
 import functools
 import json
-import os
 import re
-import subprocess
-import sys
 import time
 import urllib.request
 from pathlib import Path
 
 import yaml
 
+from tests.support.processes import BIN, clean_environment, complete, launch
 from tests.support.tokens import SECRETS
 from tests.support.upstream import CA
 
 ROOT = Path(__file__).parents[2]
-BIN = Path(sys.executable).parent
 # Every name that a test uses is fixed to loopback, so even a broken guard makes no DNS query.
 NAMES = ["api.test", "other.test", "denied.test", "a.cdn.test", "cdn.test", "paths.test", "private.test"]
 
@@ -28,15 +25,6 @@ def eventually(check, seconds=30):
             return result
         time.sleep(0.01)
     raise AssertionError("it never happened")
-
-
-def clean_environment(**extra):
-    inherited = {
-        k: v
-        for k, v in os.environ.items()
-        if not re.search(r"(?i)proxy|cert|_ca_|cainfo|ssl|EGRESS|^(pip|npm|aws|git)_", k)
-    }
-    return inherited | extra
 
 
 def policy_for(*ports, **sections):
@@ -80,15 +68,8 @@ class Broker:
             command += ["--set", "egress_admin=127.0.0.1:0"]
             arguments = [a for old in arguments for a in (["--set"] if old == "--addon" else [old])]
             arguments = [f"egress_addons={a}" if isinstance(a, Path) else a for a in arguments]
-        with (directory / "log").open("wb") as log:
-            self.process = subprocess.Popen(
-                [*before, *command, *arguments],
-                cwd=directory,
-                env=clean_environment(**SECRETS | dict(environment)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        environment = clean_environment(**SECRETS | dict(environment))
+        self.process = launch([*before, *command, *arguments], directory, environment, directory / "log")
         if wait:
             self._wait_until_listening()
 
@@ -121,7 +102,9 @@ class Broker:
             "--format",
             "json",
         ]
-        return json.loads(subprocess.check_output([BIN / "egress-broker", "env", *options]))
+        printed = complete([BIN / "egress-broker", "env", *options], self.directory, clean_environment())
+        assert printed.returncode == 0, printed.stderr
+        return json.loads(printed.stdout)
 
     def client_environment(self, **extra):
         """What `egress-broker env` prints, with none of this machine's own proxy or package settings."""

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +11,8 @@ import httpx
 import jsonschema
 import yaml
 
-from tests.support.brokers import BIN, ROOT, Broker, clean_environment, eventually, policy_for
+from tests.support.brokers import ROOT, Broker, eventually, policy_for
+from tests.support.processes import BIN, clean_environment, launch
 from tests.support.tokens import KEY
 from tests.support.upstream import CA
 
@@ -66,10 +66,7 @@ class Host:
             "audit.jsonl",
         ]
         command += ["--control", "unix:control", "--admin", "127.0.0.1:0", *arguments]
-        with (directory / "log").open("wb") as log:
-            self.process = subprocess.Popen(
-                command, cwd=directory, env=clean_environment(**dict(environment)), stdout=log, stderr=log
-            )
+        self.process = launch(command, directory, clean_environment(**dict(environment)), directory / "log")
         self.control = eventually(
             lambda: re.search(r"control API on (\S+)\n", self.log) or self.process.poll()
         )
