@@ -388,7 +388,7 @@ def test_case(broker, upstreams, case, http2):
     upstream = upstreams[case.options == PLAIN]
     upstream.reset()
     upstream.reply = case.reply or Reply()
-    before = len(broker.records())
+    before = broker.audit_file.read_bytes().count(b"\n")
 
     authority = f"{case.host}:{upstream.port}"
     answer = fetch(
@@ -403,7 +403,7 @@ def test_case(broker, upstreams, case, http2):
     assert sent or upstream.connections == 0
     if case.check:
         assert case.check(upstream.seen[0], answer), (upstream.seen[0], answer)
-    (record,) = broker.records()[before:]
+    (record,) = broker.records(before)
     assert (record["decision"], record["status"]) == ("deny" if case.code else "allow", answer.status)
     if case.code:
         code = Code[case.code]

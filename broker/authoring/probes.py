@@ -148,9 +148,9 @@ def addresses(policies: Sequence[Policy]) -> list[str]:
         for edge in edges
         if edge.version == 4
     )
-    classes: dict[object, str] = {}
+    classes: dict[object, Address] = {}
     for address in itertools.chain(edges, wrapped):
         inner = wrapped_ipv4(address) or address
         inside = tuple((address in network, inner in network) for network in listed)
-        classes.setdefault((reach_of(address), inside), address.compressed)
-    return list(classes.values())
+        classes.setdefault((reach_of(address), inside), address)
+    return [address.compressed for address in classes.values()]

@@ -20,7 +20,10 @@ from broker.host.channel import Channel
 from broker.sandbox.launcher import linux
 
 ANSWER_SECONDS = 30  # for a worker to start, or to do what it is asked
-_SCRIPT = "import sys; from broker.host.template import main; main(*map(int, sys.argv[1:]))"
+_SCRIPT = (
+    "import gc, sys; gc.set_threshold(0); "  # until it has warmed up, and collects once
+    "from broker.host.template import main; main(*map(int, sys.argv[1:]))"
+)
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONPATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR")
 _REFILL_SECONDS = 0.02  # a fork just after a sandbox is made would compete with its grant's installation
 

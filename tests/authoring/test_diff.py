@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import random
@@ -6,6 +7,7 @@ import pytest
 
 from broker.authoring.diff import compare
 from broker.codes import Denial
+from broker.policy import paths
 from broker.policy.hosts import Target
 from broker.policy.judge import Judge
 from broker.policy.load import load_policy
@@ -176,7 +178,9 @@ def allowed(policy):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_widening_is_missed_among_random_policies(write, seed):
+def test_no_widening_is_missed_among_random_policies(write, seed, monkeypatch):
+    for name in ("all_readings", "literal_reading"):  # every policy is asked about the same paths
+        monkeypatch.setattr(paths, name, functools.cache(getattr(paths, name)))
     rng, verdicts = random.Random(seed), set()
     for _ in range(40):
         one = random_policy(rng)

@@ -80,8 +80,9 @@ def test_across_the_boundaries_of_blocks(chain, name):
 @pytest.mark.parametrize("name", [*INLINE, *encodings.WRAPPED, *encodings.TEXTUAL])
 def test_anywhere_in_a_long_encoded_stretch(chain, name):
     rng = random.Random(name)
+    letters = (ALNUM.replace("c", "") + " /+").encode()
     for _ in range(12):
-        text = noise(rng, 300_000, ALNUM.replace("c", "") + " /+").encode()
+        text = rng.randbytes(300_000).translate(letters * 4)
         at = rng.choice([rng.randrange(len(text)), len(text), 0])
         assert "github_token" in chain.finds(
             body=ENCODINGS[name](text[:at] + b" " + token + b" " + text[at:])

@@ -110,12 +110,12 @@ class Broker:
         """What `egress-broker env` prints, with none of this machine's own proxy or package settings."""
         return clean_environment(**self._client_variables, **extra)
 
-    def records(self):
-        return [json.loads(line) for line in self.audit_file.read_text().split("\n")[:-1]]
+    def records(self, skip=0):
+        return [json.loads(line) for line in self.audit_file.read_text().split("\n")[skip:-1]]
 
     def record(self, count=None):
         """The last record, once there are `count`."""
-        return eventually(lambda: self.records()[(count or 1) - 1 :])[-1]
+        return eventually(lambda: self.records((count or 1) - 1))[-1]
 
     def admin(self, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

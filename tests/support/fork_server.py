@@ -1,4 +1,4 @@
-"""Imports the libraries that it is given, then forks a process for each order from `processes.py`."""
+"""Imports the modules that it is given, then forks a process for each order from `processes.py`."""
 
 import gc
 import importlib

@@ -1,7 +1,7 @@
 """Starts the installed commands.
 
-Most of a start goes on importing libraries. So on Linux a command is forked from a process that has imported
-them, and nothing of this project. EGRESS_TEST_FRESH=1 gives every command a new interpreter instead.
+Most of a start goes on imports. So on Linux a command is forked from a process that has done those and nothing else.
+EGRESS_TEST_FRESH=1 gives every command a new interpreter instead.
 """
 
 import atexit
@@ -18,12 +18,12 @@ import tempfile
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
-_LIBRARIES = {
+_IMPORTS = {
     BIN
-    / "egress-broker": """aiohttp.web asyncio click cryptography.x509 h2.connection httptools httpx hyperscan idna
-        jwt mitmproxy.http msgspec prometheus_client pybase64 redis.asyncio regex rich.syntax rstr sqlite3 uvloop yaml""",
-    BIN
-    / "mitmdump": "click hyperscan mitmproxy.tools.dump mitmproxy.tools.main msgspec prometheus_client yaml",
+    / "egress-broker": """broker.cli broker.service broker.host.service broker.calls.service broker.authoring.testing
+        broker.authoring.diff broker.authoring.explain broker.authoring.learn h2.connection httpx idna jwt prometheus_client
+        redis.asyncio regex rich.syntax""",
+    BIN / "mitmdump": "mitmproxy.tools.dump mitmproxy.tools.main broker.assemble prometheus_client",
 }
 
 
@@ -73,7 +73,7 @@ def _can_fork(command, environment):
     early = any(re.match("PYTHON|LANG|LC_|TZ|(OPEN)?SSL", name) for name, _ in own)
     return (
         sys.platform == "linux"
-        and command[0] in _LIBRARIES
+        and command[0] in _IMPORTS
         and not (early or os.environ.get("EGRESS_TEST_FRESH"))
     )
 
@@ -84,7 +84,7 @@ def _server(program):
     script = Path(__file__).with_name("fork_server.py")
     with theirs, tempfile.TemporaryFile() as output:  # a file, as the streams of those that it forks will be
         server = subprocess.Popen(
-            [sys.executable, "-P", script, str(theirs.fileno()), *_LIBRARIES[program].split()],
+            [sys.executable, "-P", script, str(theirs.fileno()), *_IMPORTS[program].split()],
             env=clean_environment(),
             stdin=subprocess.DEVNULL,
             stdout=output,
