@@ -20,6 +20,7 @@ from broker.scan.findings import ScanError
 from broker.scan.scanner import Scanner
 
 URL_PASSWORD = re.compile(r"://[^\s:@/]*:(?!scrydon_secret_|<secret:)(\S+)@")
+_OR_BASE = ", or give --base if this is a base policy"
 _FOREIGN_SYNTAX = (
     (re.compile(r",\s*/|\s/"), "list several paths as [/a, /b]"),
     (re.compile(r"\$?\{[^/]*\}|<[^/]*>|(?<=/):\w+"), "write * for a segment that varies"),
@@ -30,8 +31,9 @@ _FOREIGN_SYNTAX = (
 )
 
 
-def policy_warnings(loaded: Loaded) -> list[Problem]:
-    policy, survey = loaded.policy, _Survey(loaded.policy)
+def policy_warnings(loaded: Loaded, *, base: bool = False) -> list[Problem]:
+    """A base policy allows nothing itself, since grants do that."""
+    policy, survey = loaded.policy, _Survey(loaded.policy, base)
     found = [*survey.allow_rules(), *survey.deny_rules(), *_credentials(loaded, survey)]
     for rule in policy.allow:
         if why := _open_to_strangers(rule.host.host):
@@ -118,8 +120,11 @@ def _credentials(loaded: Loaded, survey: "_Survey") -> Iterator[Problem]:
                     f"{subject}, so whoever runs any host there can receive it; list the hosts that need it"
                 )
                 yield Problem(node.place, text)
+            if survey.base:
+                continue
             if not (reached := survey.reached(host)):
-                yield Problem(node.place, f"{subject}, which no rule allows; allow it, or correct the name")
+                fix = "allow it, or correct the name" if loaded.policy.allow else f"allow it{_OR_BASE}"
+                yield Problem(node.place, f"{subject}, which no rule allows; {fix}")
             elif not any(reached):
                 yield Problem(node.place, f"{subject}, which is allowed over plain http only; allow https")
 
@@ -127,8 +132,8 @@ def _credentials(loaded: Loaded, survey: "_Survey") -> Iterator[Problem]:
 class _Survey:
     """What each rule does, over every class of request."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._judge = policy, Judge(policy)
+    def __init__(self, policy: Policy, base: bool) -> None:
+        self._policy, self._judge, self.base = policy, Judge(policy), base
         self._needed: set[Rule] = set()
         self._company: dict[Rule, list[set[Rule]]] = defaultdict(list)  # the rules beside it, in each class
         self._on_allowed_hosts: set[Rule] = set()
@@ -229,6 +234,7 @@ class _Survey:
                 yield Problem(rule.place, f"deny rule {rule.id!r} {text}")
             elif not (rule.methods or rule.paths):  # a whole host may well be listed just to be sure
                 whole[rule.host, rule.network] = rule
-            elif not rule.network and rule not in self._on_allowed_hosts:
-                text = "is unreachable: no rule allows its host; check the name, scheme and port"
+            elif not (self.base or rule.network or rule in self._on_allowed_hosts):
+                fix = "check the name, scheme and port" if self._policy.allow else f"remove it{_OR_BASE}"
+                text = f"is unreachable: no rule allows its host; {fix}"
                 yield Problem(rule.place, f"deny rule {rule.id!r} {text}")

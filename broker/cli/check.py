@@ -12,8 +12,9 @@ from broker.observe.text import counted
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=PATH, metavar="FILE_OR_FOLDER...")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--base", is_flag=True, help="They are for the --base-policy of host or call.")
 @format_option
-def check(paths: tuple[Path, ...], strict: bool, style: str) -> None:
+def check(paths: tuple[Path, ...], strict: bool, base: bool, style: str) -> None:
     """Find every error in policies and test files, and warn of likely mistakes."""
     from broker.authoring.warnings import literal_secrets, policy_warnings
 
@@ -21,7 +22,13 @@ def check(paths: tuple[Path, ...], strict: bool, style: str) -> None:
     found = collect(paths)
     if not found.suites and not found.problems:
         raise CannotAnswer("found no policy there")
-    warnings = [warning for suite in found.suites for warning in policy_warnings(suite.loaded)]
+    if base:
+        from broker.host.grants import not_for_a_base
+
+        found.problems += dict.fromkeys(
+            not_for_a_base(file for suite in found.suites for file in suite.loaded.files)
+        )
+    warnings = [warning for suite in found.suites for warning in policy_warnings(suite.loaded, base=base)]
     warnings += [
         each for file in found.files for each in literal_secrets(file, found.library.texts[file], scanner())
     ]

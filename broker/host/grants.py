@@ -21,7 +21,7 @@ from broker.credentials.values import Value
 from broker.policy import document, schema
 from broker.policy.addresses import as_address
 from broker.policy.document import Invalid, Problem
-from broker.policy.files import PRESET_PREFIX, Library
+from broker.policy.files import PRESET_PREFIX, File, Library
 from broker.policy.hosts import Target
 from broker.policy.judge import Judge
 from broker.policy.load import PolicyError, build, load
@@ -69,18 +69,21 @@ def _ceilings(limits: Limits, given: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(limits, name) for name in (*_OF_THE_HOST, *given)}
 
 
-def load_base(file: Path) -> Base:
-    policy, _, files = load(Library(), file)
+def not_for_a_base(files: Iterable[File]) -> list[Problem]:
     text = (
         "a base policy holds only network, deny, credentials and limits; put the rest in each grant's policy"
     )
-    problems = [
+    return [
         Problem(key.place, text)
         for part in files
         for name, (key, value) in part.root.entries().items()
         if name not in _BASE_KEYS and value.value
     ]
-    if problems:
+
+
+def load_base(file: Path) -> Base:
+    policy, _, files = load(Library(), file)
+    if problems := not_for_a_base(files):
         raise PolicyError(Code.EGRESS_POLICY_UNAVAILABLE, problems)
     return Base(
         policy.deny,

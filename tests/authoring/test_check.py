@@ -180,3 +180,17 @@ def test_the_schema_takes_what_the_loader_takes():
         "tests: [{request: x, expect: alow}]",
     ]:
         assert not valid(yaml.safe_load(text)), text
+
+
+def test_a_base_policy(cli, write):
+    base = V + "deny: [{host: a.test, methods: DELETE}]\n" + KEY % "a.test"
+    write("base.yaml", base)
+    assert cli("check", "base.yaml").stdout.count("give --base") == 2
+    assert cli("check", "--base", "--strict", "base.yaml").stdout == "Checked 1 file: no problems.\n"
+    write("base.yaml", base + "\nallow: [a.test]")
+    result = cli("check", "--base", "base.yaml")
+    assert (result.returncode, "base.yaml:4:1" in result.stdout, "holds only" in result.stdout) == (
+        1,
+        True,
+        True,
+    )
