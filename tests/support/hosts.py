@@ -72,7 +72,8 @@ class Host:
         )
         assert self.process.poll() is None, self.log
         self.admin_port = int(re.search(r"health on http://[\d.]+:(\d+)", self.log)[1])
-        transport = httpx.HTTPTransport(uds=str(self.socket), limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        transport = httpx.HTTPTransport(uds=str(self.socket), limits=limits, verify=False)  # it has no TLS
         self.http = httpx.Client(transport=transport, base_url="http://control", timeout=60, trust_env=False)
 
     def write_base(self, network=(), **sections):
