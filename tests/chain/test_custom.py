@@ -157,3 +157,11 @@ def test_an_addon_that_would_not_run_stops_the_start(start, tmp_path, source, wo
     (tmp_path / "addon.py").write_text(source)
     broker = start(policy_for(), "--addon", tmp_path / "addon.py", wait=False)
     assert (broker.process.wait(30), words in broker.log) == (2, True), broker.log
+
+
+def test_an_addon_that_seeds_random_does_not_repeat_request_ids(start, upstream, api, write):
+    addon = write("seeds.py", "import random\n\ndef request(flow):\n    random.seed(1)\n")
+    broker = start(policy_for(upstream.port), "--addon", addon)
+    assert [fetch(broker, api).status for _ in range(3)] == [200] * 3
+    broker.record(3)
+    assert len({record["requestId"] for record in broker.records()}) == 3

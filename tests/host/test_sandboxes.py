@@ -269,3 +269,10 @@ def test_every_spelling_of_a_granted_secret_is_withheld(host, upstream, api, pol
         ), text
     upstream.reply = Reply(raw[:-1] + b"?")
     assert fetch(sandbox, api).code is None
+
+
+def test_workers_forked_from_one_template_draw_their_own_request_ids(host, api, policy):
+    for sandbox in [host.ready(policy) for _ in range(3)]:
+        assert fetch(sandbox, api).status == 200
+    host.record(3)
+    assert len({record["requestId"] for record in host.records()}) == 3

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import platform
 import signal
 import socket
 import ssl
@@ -230,3 +231,14 @@ def test_deadline(start, upstream, api):
     in_flight, later = fetch(broker, api), fetch(broker, api)
     assert (in_flight.code, in_flight.status, later.code) == ("TIMEOUT", 504, "TIMEOUT")
     assert (later.json()["metadata"], len(upstream.seen)) == ({"retryable": False}, 1)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries need no asking")
+def test_memory_is_given_back_once_idle(start, upstream, api, write):
+    """What is kept pins the top of the heap, so freeing the rest is not enough."""
+    text = "kept = []\n\ndef request(flow):\n    kept.extend([b'x' * n for n in [60_000] * 2000][-100:])\n"
+    broker = start(policy_for(upstream.port), "--addon", write("hoards.py", text))
+    before = broker.memory("VmRSS")
+    assert fetch(broker, api).status == 200
+    assert broker.memory() > before + 100
+    eventually(lambda: broker.memory("VmRSS") < before + 50)
