@@ -129,12 +129,22 @@ def _decoded(encoding: bytes, parts: list[bytes]) -> bytes | None:
     return bytes(content)
 
 
+def _ends_short(frames: bytes) -> bool:
+    """libzstd refuses a frame that holds less than it states only if it is given all of it at once."""
+    while frames:
+        size, decoder = zstd.get_frame_size(frames), zstd.ZstdDecompressor()
+        held = decoder.decompress(frames[: size - 1]) + decoder.decompress(frames[size - 1 : size])
+        if len(held) < (zstd.get_frame_info(frames).decompressed_size or 0):
+            return True
+        frames = frames[size:]
+    return False
+
+
 def codings(data: bytes) -> None:
     """Any bytes decode alike whole and in pieces, and come back from the format's own encoder."""
     encoding, data = pick(_ENCODERS, data)
-    whole = _decoded(encoding, [data])
-    # libzstd refuses a frame that ends short of its stated size only if it is given all of it at once.
-    assert whole == _decoded(encoding, pieces(data)) or (whole is None and b"zstd" in encoding)
+    if _decoded(encoding, [data]) != _decoded(encoding, pieces(data)):
+        assert b"zstd" in encoding and _ends_short(data)
     assert _decoded(encoding, pieces(_ENCODERS[encoding](data))) == data
 
 
