@@ -11,7 +11,8 @@ from broker.codes import Code, Denial
 from broker.credentials.rotation import RETRY_SECONDS, Rotation
 from broker.credentials.sources import COMMAND_TIMEOUT, can_be_reread, failure, read_secrets
 from broker.observe.metrics import Metrics
-from broker.policy.load import load_policy
+from broker.policy.files import Library
+from broker.policy.load import load
 from broker.policy.model import Credential, Policy
 
 POLL_SECONDS = 0.2
@@ -50,6 +51,7 @@ class ReloadingStore(Store):
         self._asked = False
         self._stopped = threading.Event()
         self._retry_at: float | None = None
+        self._filled: set[Path] = set()
         policy = self._load()
         secrets = read_secrets(policy.credentials.values(), policy.network.parent_proxy)
         super().__init__(make_snapshot(policy, secrets, report_only=report_only), Rotation())
@@ -102,7 +104,15 @@ class ReloadingStore(Store):
 
     def _load(self) -> Policy:
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
-        return load_policy(self._file, lambda file: self._stamps.update({file: _stamp(file)}))
+        library = Library(lambda file: self._stamps.update({file: _stamp(file)}))
+        policy = load(library, self._file).policy
+        filled = {file for file, text in library.texts.items() if text.strip()}
+        # As `generate > file` leaves it while it runs, and for good if it fails.
+        if emptied := self._filled & (library.texts.keys() - filled):
+            reason = f"{min(emptied)} has become empty; if that is meant, put a comment in it"
+            raise Denial(Code.EGRESS_POLICY_UNAVAILABLE, reason)
+        self._filled = filled
+        return policy
 
     def _slot_for(self, credential: Credential) -> Slot:
         current = self.state[0]

@@ -83,6 +83,19 @@ def test_a_broken_policy_denies_until_it_is_good_again(start, upstream, api, hos
     assert (fetch(broker, api).status, broker.admin("/readyz")[0]) == (200, 200)
 
 
+def test_an_include_that_is_being_rewritten_opens_nothing(start, upstream, api, write):
+    rules, spare = write("rules.yaml", "deny: [{host: api.test, paths: /admin}]"), write("spare.yaml", "")
+    broker = start(policy_for(upstream.port, include=[str(rules), str(spare)]))
+    reload(broker)
+    assert fetch(broker, api, path="/admin").code == "DESTINATION_DENIED"
+    rules.write_text("")
+    eventually(lambda: "rules.yaml has become empty" in broker.log)
+    reload(broker, result="failed")
+    assert (fetch(broker, api, path="/admin").code, upstream.seen) == ("EGRESS_POLICY_UNAVAILABLE", [])
+    rules.write_text("# no rules today")
+    eventually(lambda: fetch(broker, api, path="/admin").status == 200)
+
+
 def test_keep_last_policy(start, upstream, api):
     broker = start(policy_for(upstream.port), "--keep-last-policy")
     reload(broker, "", "failed")
