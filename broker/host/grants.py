@@ -26,6 +26,7 @@ from broker.policy.hosts import Target
 from broker.policy.judge import Judge
 from broker.policy.load import PolicyError, build, load
 from broker.policy.model import Credential, Limits, NetworkSettings, Policy, Rate, Rule, Terms
+from broker.policy.paths import both, literal_reading
 
 ACCOUNT = "account"  # the one secret of a grant for an extension
 _NAME = Path("grant")  # for its policy, in messages
@@ -196,27 +197,28 @@ def _check_not_excluded(brought: Credential, base: Base) -> None:
 def _narrowed(operators: Credential, asked: Credential) -> Credential:
     """What a grant leaves out stays as the operator has it."""
     auth = operators.auth if asked.auth is Credential.DEFAULT_AUTH else asked.auth
-    methods, scoped = asked.methods or operators.methods, asked if asked.paths else operators
-    if (
-        not all(any(outer.includes(host) for outer in operators.hosts) for host in asked.hosts)
-        or not auth <= operators.auth
-        or (methods and operators.methods and not methods <= operators.methods)
-        or (operators.paths and not set(scoped.patterns) <= set(operators.patterns))
-        or asked.provider not in (None, operators.provider)
-        or asked.user not in (None, operators.user)
-        or asked.lifetime
-    ):
+    methods, outer = asked.methods or operators.methods, operators.paths
+    wider = {
+        "hosts": not all(any(each.includes(host) for each in operators.hosts) for host in asked.hosts),
+        "auth": not auth <= operators.auth,
+        "methods": methods and operators.methods and not methods <= operators.methods,
+        "paths": outer and not all(outer.fullmatch(literal_reading(each)) for each in asked.patterns),
+        "kind": asked.provider not in (None, operators.provider),
+        "user": asked.user not in (None, operators.user),
+        "lifetime": asked.lifetime,
+    }
+    if faults := ", ".join(key for key in wider if wider[key]):
         raise ValueError(
-            f"credential {asked.name!r} is the base policy's, so its hosts, auth, methods and paths "
-            "can only be narrowed, and its kind, user and lifetime cannot be changed"
+            f"credential {asked.name!r} is the base policy's, so it can only be narrowed; check its {faults}"
         )
     return replace(
         operators,
         hosts=asked.hosts,
         auth=auth,
         methods=methods,
-        paths=scoped.paths,
-        patterns=scoped.patterns,
+        # Both must match, since the check above takes a * for plain text.
+        paths=both(outer, asked.paths) if outer and asked.paths else outer or asked.paths,
+        patterns=asked.patterns or operators.patterns,
         requests=min(
             (each.requests for each in (asked, operators) if each.requests is not None), default=None
         ),

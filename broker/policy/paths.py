@@ -1,7 +1,7 @@
 """Path patterns. Servers disagree on how to read a path, so `allow` takes one reading and `deny` all."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 _PARAMETERS = re.compile(r";[^/]*")
@@ -9,6 +9,8 @@ _SLASHES = re.compile(r"//+")
 _DOT_SEGMENT = re.compile(r"/\.\.?\s*(?:/|\Z)")
 _ENDINGS = re.compile(r"[\0?#].*", re.DOTALL)
 _HAS_OTHER_READINGS = re.compile(r"[%\\;]|//")
+_BETWEEN_PATTERNS = re.compile(r"(?<![\s,])[\s,]++(?=/|\Z)")
+INVISIBLE = re.compile(r"[\xad\u200b-\u200f\u2060\ufeff]")
 
 
 def _decode(text: str) -> str:
@@ -53,6 +55,12 @@ def check_pattern(pattern: str) -> str:
     return pattern
 
 
+def with_what_is_meant(patterns: Sequence[str]) -> tuple[str, ...]:
+    """For a deny rule, which a stray comma or a pasted space must not turn off."""
+    parts = (part for pattern in patterns for part in _BETWEEN_PATTERNS.split(INVISIBLE.sub("", pattern)))
+    return tuple(dict.fromkeys([*patterns, *filter(None, parts)]))
+
+
 def compile_patterns(patterns: Iterable[str], *, deny: bool) -> re.Pattern[str]:
     """One expression for `fullmatch`. A deny pattern ignores case and a final slash."""
     sources = (literal_reading(pattern) for pattern in patterns)
@@ -60,6 +68,11 @@ def compile_patterns(patterns: Iterable[str], *, deny: bool) -> re.Pattern[str]:
         either = "|".join(_translate(source.rstrip("/"), deny) for source in sources)
         return re.compile(f"(?:{either})/?", re.IGNORECASE)
     return re.compile("|".join(_translate(source, deny) for source in sources))
+
+
+def both(one: re.Pattern[str], other: re.Pattern[str]) -> re.Pattern[str]:
+    """Of two expressions for allowing."""
+    return re.compile(rf"(?=(?:{one.pattern})\Z)(?:{other.pattern})")
 
 
 def _translate(pattern: str, deny: bool) -> str:

@@ -98,3 +98,18 @@ def test_a_grant_can_only_narrow(start_host, upstream, api, asked, code):
     if not code:
         sandbox = host.ready(policy, None)
         assert [fetch(sandbox, api, "HEAD", "/a").status for _ in range(2)] == [200, 429]
+
+
+def test_a_grant_narrows_paths_within_a_wildcard(start_host, upstream, api):
+    key = {"from": {"env": "KEY"}, "hosts": ["api.test"], "paths": ["/repos/**", "/users/*"]}
+    host = start_host(base={"credentials": {"key": key}}, environment={"KEY": KEY})
+
+    def asking(*paths):
+        return grant_policy(upstream.port, credentials={"key": {"hosts": ["api.test"], "paths": list(paths)}})
+
+    sandbox = host.ready(asking("/repos/acme/**", "/users/**"), None)
+    for path in ("/repos/acme/web", "/repos/other/web", "/users/ann", "/users/ann/keys", "/users"):
+        fetch(sandbox, api, path=path, headers=BEARER)
+    assert [seen.target for seen in upstream.seen] == ["/repos/acme/web", "/users/ann"]
+    refused = host.issue(asking("/orgs/acme"), None)
+    assert (refused.code, "check its paths" in str(refused)) == ("GRANT_INVALID", True)
