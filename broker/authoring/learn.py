@@ -43,6 +43,8 @@ class Draft:
     def learn(self, records: Iterable[Record]) -> None:
         requested, pointed_at = dict[tuple[str, str], None](), dict[tuple[str, str], None]()
         for record in records:
+            if record.scheme is None and record.method in ("CALL", "DECISION"):
+                continue  # a tool call's requests have records of their own
             self.records += 1
             unlisted = NOT_LISTED in record.plane_reason or record.code == Code.EGRESS_DENIED.text
             if record.code and not (unlisted and self._denied):

@@ -75,6 +75,10 @@ def _note(outcome: Outcome, changed: bool) -> str:
         )
     elif "://" not in outcome.request.url:
         note = "Give the whole URL, with https:// or http://."
+    elif re.match(r"\w+://[^/?#]*@", outcome.request.url):
+        note = (
+            "curl and git send a URL's user and password as a header, so give `Authorization: Basic` instead."
+        )
     elif outcome.review.stage == "exclusive":
         note = "Send the placeholder, and no credential of the sandbox's own."
     elif denial.code is Code.UNKNOWN_CREDENTIAL_PLACEHOLDER:

@@ -32,7 +32,12 @@ def _body(text: str) -> str | Path:
 def _step(method: str, url: str, options: dict[str, Any]) -> "Step":
     from broker.policy import cases
 
-    request = cases.Request(url, method.upper(), options["header"], options["data"] or "")
+    parts = options["data"]
+    if len(parts) > 1 and any(isinstance(part, Path) for part in parts):
+        raise click.BadParameter("a file must be the whole body", param_hint="--data")
+    request = cases.Request(
+        url, method.upper(), options["header"], parts[0] if len(parts) == 1 else "&".join(parts)
+    )
     status, headers, body = options["status"], options["response_header"], options["response_data"]
     response = cases.Response(status or 200, headers, body or "") if status or headers or body else None
     try:
@@ -49,7 +54,9 @@ def _step(method: str, url: str, options: dict[str, Any]) -> "Step":
 @click.argument("method")
 @click.argument("url")
 @click.option("-H", "--header", type=_header, multiple=True, metavar="'NAME: VALUE'", help="May be repeated.")
-@click.option("-d", "--data", type=_body, metavar="TEXT|@FILE", help="The request's body.")
+@click.option(
+    "-d", "--data", type=_body, multiple=True, metavar="TEXT|@FILE", help="The body. & joins several."
+)
 @click.option("--resolves-to", multiple=True, metavar="ADDRESS", help="What DNS answers.  [default: public]")
 @click.option(
     "--repeat", type=click.IntRange(1, 100_000), default=1, metavar="N", help="Explain the Nth try."

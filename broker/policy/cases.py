@@ -103,7 +103,8 @@ def _verdict(value: str) -> str:
         return value.lower()
     if value.upper() not in _CODES:
         hint = readers.suggest(value, ["allow", "deny", *map(str.lower, _CODES)])
-        hint = "write allow, deny or a code from `egress-broker codes`" if "choose" in hint else hint
+        if "choose" in hint or value.lower() in ("denied", "blocked"):
+            hint = "write allow, deny or a code from `egress-broker codes`"
         raise ValueError(f"unknown verdict {value!r}; {hint}")
     return _CODES[value.upper()]
 

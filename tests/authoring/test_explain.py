@@ -149,3 +149,11 @@ def test_bad_input_is_exit_2(cli, write):
         ["p.yaml", "--resolves-to", "x"],
     ]
     assert [cli("explain", policy, "PUT", API, *more).returncode for policy, *more in runs] == [2] * 5
+
+
+def test_curls_ways_of_giving_a_body_and_a_user(cli, write):
+    write("p.yaml", **POLICY)
+    assert "a=1&b=2" in cli("explain", "p.yaml", "POST", API, "-d", "a=1", "-d", "b=2").stdout
+    assert cli("explain", "p.yaml", "POST", API, "-d", "a=scrydon_secret_none", "-d", "b=2").returncode == 1
+    assert "whole body" in cli("explain", "p.yaml", "POST", API, "-d", "@p.yaml", "-d", "b=2").stderr
+    assert "Authorization: Basic" in cli("explain", "p.yaml", "GET", "https://me:x@a.test/v1/x").stdout

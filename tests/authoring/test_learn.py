@@ -297,3 +297,9 @@ def test_init_with_presets_and_no_package_tools(init, cli):
     policy = init("--preset", ",".join(presets()), PATH="/nonexistent")
     assert policy.credentials.keys() == {name.partition("-")[0] for name in presets()}
     assert "did you mean 'github'?" in cli("init", "-", "--preset", "githb", "--no-indexes").stderr
+
+
+def test_a_calls_own_record_is_no_request(cli, write):
+    write("log", record("GET", "/") + record("CALL", "/tool", "extension", scheme=None, port=None))
+    result = cli("learn", "log")
+    assert ("a.test" in result.stdout, "extension" in result.stdout + result.stderr) == (True, False)
