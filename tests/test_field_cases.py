@@ -6,6 +6,7 @@ import json
 import random
 
 import pytest
+import yaml
 
 from broker.policy.load import load_policy
 from tests.scan.test_personal import JWT
@@ -89,3 +90,37 @@ def test_an_authors_pattern_cannot_stall_other_requests(start, upstream, api):
         fetch(broker, api, "POST", body=(b"a" * 40 + b"b") * 200_000 + b"a").code == "DLP_POLICY_UNAVAILABLE"
     )
     assert fetch(broker, api).status == 200
+
+
+AS_TYPED = """version: 1
+include: [rest.yaml]
+deny:
+  - host: api.test
+    paths:
+      - /comma,
+      - /space\xa0
+      - /pas\u200bted
+      - /one, /two
+      - |
+        /block
+dlp:
+  patterns:
+    literal: |
+      ORION-\\d{6}
+    folded: >
+      VEGA-\\d{6}
+    cased: (?i)Projekt Ärger|Ωμέγα
+    line: "END\\n"
+"""
+
+
+def test_rules_hold_as_people_type_them(start, upstream, api, write, tmp_path):
+    write("rest.yaml", f"allow: ['{api}']")
+    network = yaml.safe_dump({"network": policy_for()["network"]})
+    broker = start(AS_TYPED + network, directory=tmp_path)
+    for path in ("/comma", "/space", "/pasted", "/one", "/two", "/block"):
+        assert fetch(broker, api, path=path).code == "DESTINATION_DENIED", path
+    for text in ("ORION-123456", "VEGA-123456", "projekt ärger", "PROJEKT ÄRGER", "ωΜΈΓΑ", "END\n"):
+        assert fetch(broker, api, "POST", body=f"<{text}>".encode()).code == "DLP_BLOCKED", text
+    assert fetch(broker, api, "POST", body="<END> projekt örger".encode()).status == 200
+    assert len(upstream.seen) == 1

@@ -15,6 +15,7 @@ from broker.policy.files import POLICY_PATH, Library
 from broker.policy.load import Loaded, PolicyError, load
 
 _OWN_KEYS = ("allow", "deny", "credentials", "tests", "policy")
+_KEYS_FOR_CALLS = ("tools", "clis", "extensions")  # a manifest's or a catalog's, whose others are near ours
 _SUFFIXES = (".yaml", ".yml", ".json")
 # Hidden folders are caches and environments, but for those in which CI is set up.
 _SKIPPED = re.compile(r"node_modules|\.(?!(?:github|gitlab|circleci|buildkite|ci|config|egress.*)\Z).*")
@@ -86,6 +87,8 @@ class Collection:
         except Invalid:
             return bool(_LOOKS_OURS.search(text)) and not hidden
         keys = {key.lower() for key in root.entries()}
+        if keys.isdisjoint(_OWN_KEYS) and not keys.isdisjoint(_KEYS_FOR_CALLS):
+            return False
         others = (key for key in keys if key != "version" and root.at("version").value == "1")
         if any(
             difflib.get_close_matches(key, schema.MAIN_FILE.schema["properties"], 1, 0.8) for key in others

@@ -16,7 +16,7 @@ from broker.observe.text import counted
 @format_option
 def check(paths: tuple[Path, ...], strict: bool, base: bool, style: str) -> None:
     """Find every error in policies and test files, and warn of likely mistakes."""
-    from broker.authoring.warnings import literal_secrets, policy_warnings
+    from broker.authoring.warnings import empty_includes, literal_secrets, policy_warnings
 
     begin_offline()
     found = collect(paths)
@@ -32,6 +32,7 @@ def check(paths: tuple[Path, ...], strict: bool, base: bool, style: str) -> None
     warnings += [
         each for file in found.files for each in literal_secrets(file, found.library.texts[file], scanner())
     ]
+    warnings += [each for suite in found.suites for each in empty_includes(suite.loaded, found.library)]
     warnings = sorted(dict.fromkeys(warnings), key=lambda warning: warning.place)
 
     diagnostics = Diagnostics(found.library, found.problems + warnings)

@@ -61,6 +61,7 @@ class Node(Struct, eq=False):
     column: int
     size: int = 1  # nodes at and below this one, with aliases expanded
     height: int = 0  # levels below this one, likewise
+    is_block: bool = False  # written after | or >, which add a final newline
 
     @property
     def place(self) -> Place:
@@ -175,6 +176,7 @@ class _Composer:
         if isinstance(event, yaml.ScalarEvent):
             empty = not event.style and event.value in ("", "~", "null", "Null", "NULL")
             node.value = None if empty else event.value
+            node.is_block = event.style in ("|", ">")
         else:
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):

@@ -156,14 +156,15 @@ class RuleBuilder:
         name = values.get("id") or values["host"]["id"]
         self._uses[name] += 1
         name = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+        patterns = paths.with_what_is_meant(values.get("paths", ())) if deny else values.get("paths", ())
         return Rule(
             id=name,
             place=node.place,
             host=values["host"]["host"],
             network=values["host"].get("network"),
             methods=methods_named(values["methods"]) if "methods" in values else None,
-            paths=paths.compile_patterns(values["paths"], deny=deny) if "paths" in values else None,
-            patterns=values.get("paths", ()),
+            paths=paths.compile_patterns(patterns, deny=deny) if patterns else None,
+            patterns=patterns,
             has_own_id="id" in values,
             settings=_settings(name, values),
         )

@@ -1,5 +1,6 @@
 """The keys of a policy file, and what each accepts."""
 
+import contextlib
 import re
 from ipaddress import ip_network
 from typing import Any
@@ -70,8 +71,15 @@ _PATTERN_NAME = matching(r"[A-Za-z0-9_-]{1,64}", "a pattern name", "use letters,
 
 
 def _pattern(pair: tuple[Node, Node]) -> Pattern:
-    name = _PATTERN_NAME.read(pair[0])
-    return text(lambda source: author_pattern(name, source)).read(pair[1])
+    name, node = _PATTERN_NAME.read(pair[0]), pair[1]
+
+    def compiled(source: str) -> Pattern:
+        if node.is_block:
+            with contextlib.suppress(ValueError):  # or else it needs its last newline, as after a backslash
+                return author_pattern(name, source.rstrip("\n"))
+        return author_pattern(name, source)
+
+    return text(compiled).read(node)
 
 
 def _patterns(node: Node) -> list[Pattern]:

@@ -19,6 +19,9 @@ TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hu
 # Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression, and a
 # back-reference takes the flags of its group.
 _READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\(\?P=|\x00")
+_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i[a-zA-Z]*\)(?!.*\(\?[a-zA-Z]*-)", re.DOTALL)  # from start to end
+# Escapes, comments and sets are matched only so that a letter within one is passed over.
+_LETTERS = re.compile(r"\\.|\(\?#[^)]*|\[\^?\]?(?:\\.|[^\]\\])*\]|[^\x00-\x7f]", re.DOTALL)
 
 
 class Pattern:
@@ -90,6 +93,7 @@ def author_pattern(name: str, source: str) -> Pattern:
         raise ValueError("patterns match UTF-8 bytes; write non-ASCII letters as a group, as in (ä|ö)+")
     try:
         _check_size(source)
+        source = _with_both_cases(source)
         pattern = Pattern(name, source, source if _is_common_syntax(source) else None)
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(
@@ -102,6 +106,16 @@ def author_pattern(name: str, source: str) -> Pattern:
     if matches_empty:
         raise ValueError("this pattern matches empty text, so it would match everything; use + in place of *")
     return pattern
+
+
+def _with_both_cases(source: str) -> str:
+    """In bytes, (?i) knows only ASCII."""
+
+    def either(match: re.Match[str]) -> str:
+        cases = sorted({match[0], match[0].lower(), match[0].upper()})
+        return f"(?:{'|'.join(cases)})" if len(cases) > 1 and len(match[0]) == 1 else match[0]
+
+    return _LETTERS.sub(either, source) if _IGNORES_CASE.match(source) else source
 
 
 def _check_size(source: str) -> None:

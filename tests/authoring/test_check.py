@@ -29,8 +29,12 @@ WARNINGS = {
     "deny: [b.test, B.test]": "deny rule 'B.test' is shadowed",
     "deny: [10.0.0.0/8, 10.1.0.0/16]": "deny rule '10.1.0.0/16' is shadowed",
     **{
-        f"allow: [a.test]\ndeny: [{{host: a.test, paths: '{path}'}}]": "matches only that very text"
-        for path in ("/repos/{owner}/keys", "/users/:id", "/admin/.*", "/a, /b")
+        f"allow: [a.test]\ndeny: [{{host: a.test, paths: '{path}'}}]": "is taken as plain text"
+        for path in ("/repos/{owner}/keys", "/users/:id", "/admin/.*", "/a, /b", "/a,", "/a\xa0", "/\u200ba")
+    },
+    **{
+        f"dlp:\n patterns:\n  p: {pattern}": "4: pattern 'p' looks for"
+        for pattern in ("\u2018ORION-\\d+\u2019", r"/ORION-\d+/i", r"'ORION-\\d{6}'")
     },
     "allow: ['*']": "allows every host",
     "allow: ['*.com']": "com is a public suffix",
@@ -45,6 +49,7 @@ WARNINGS = {
     "network: {parent_proxy: 'http://u:hunter2@p.test'}": "password is in the file",
 }
 SOUND = [
+    r"dlp: {patterns: {a: '/home/\w+/', b: 'C:\\Users\\\w+', c: 'C:\\data'}}",
     "allow: ['*.example.com', example.com, 'http://example.com']\ndeny: [x.example.com, elsewhere.test, 10.0.0.0/8]",
     "allow: [{host: a.test, paths: /a, limits: {requests: 1}}, a.test]",
     "allow: [a.test, {host: a.test, paths: /a, responses: {action: report}}]",
@@ -153,6 +158,7 @@ def test_a_folder_holds_policies_includes_tests_and_other_tools_files(cli, write
     write("d/team.yaml", "allow: [a.test]")
     write("d/tests/t.yml", "policy: ../policy.yaml\ntests: [{request: 'https://a.test/', expect: allow}]")
     write("d/compose.yaml", "version: '3'\nservices: {a: {allow: {{ nonsense }} }}")
+    write("d/x/manifest.yaml", egress=["a.test"], credential={"env": "KEY"}, limits={}, tools={})
     assert cli("check", "d").stdout == "Checked 3 files: no problems.\n"
     write("d/typo.yaml", V + "alow: []")
     assert "unknown key 'alow'" in cli("check", "d").stdout
@@ -194,3 +200,11 @@ def test_a_base_policy(cli, write):
         True,
         True,
     )
+
+
+def test_an_empty_include(cli, write):
+    write("p.yaml", include=["blank.yaml", "meant.yaml", "preset:github"])
+    write("blank.yaml", "\n")
+    write("meant.yaml", "# none yet")
+    problems = json.loads(cli("check", "p.yaml", "--format", "json").stdout)["problems"]
+    assert [(each["file"], "is empty" in each["message"]) for each in problems] == [("blank.yaml", True)]
