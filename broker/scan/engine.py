@@ -38,7 +38,7 @@ class Triggers:
         except hyperscan.error as error:
             raise ValueError(str(error)) from None
         serialized = hyperscan.dumpb(database)
-        self.lead = b"\0" * may_overflow(serialized)  # goes before all data, so `^` cannot match
+        self.lead = b"\0" * may_overflow(serialized)  # goes before all data, and ends that copy at once
         if mended := mend(serialized):
             database = hyperscan.loadb(mended, hyperscan.HS_MODE_BLOCK)
             database.scratch = hyperscan.Scratch(database)

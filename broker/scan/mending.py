@@ -1,4 +1,4 @@
-"""Finds two faults of Vectorscan 5.4.12, which the `hyperscan` wheels hold, in a compiled database.
+"""Works around two faults of Vectorscan 5.4.12, which the `hyperscan` wheels hold, in a compiled database.
 
 No option turns either off. The layouts are those of src/nfa/accel.h and src/nfa/nfa_internal.h in
 Vectorscan, and `hyperscan` is pinned for their sake.
@@ -6,6 +6,7 @@ Vectorscan, and `hyperscan` is pinned for their sake.
 
 import operator
 import re
+from collections.abc import Sequence
 from functools import partial, reduce
 
 _SINGLE = 13
@@ -13,7 +14,7 @@ _SINGLE = 13
 _DOUBLE = re.compile(rb"(?s)\x0e[\x00-\x0f]\x00{14}(?=(.{16})(.{16})(.{16})(.{16}))")
 _ALIGNMENT = 16
 _FREE_BITS = {0xFF << used & 0xFF for used in range(1, 9)}
-_FEWEST_ONES = 200  # of 256. In 16,000 random databases, records had 224 or more, and other data under 184
+_MOST_PAIRS = 8 * 20  # of 8 states, in src/nfa/limex_compile.cpp; other data reads as many thousands
 _CASTAGNOLI = 0x82F63B78
 
 # An automaton's flags, length and kind, then its way of searching backwards, how far, and for what.
@@ -52,8 +53,16 @@ def mend(serialized: bytes) -> bytes | None:
 def _is_record(match: re.Match[bytes]) -> bool:
     """Pairs take bits from the lowest up, and each bit is clear somewhere in all four masks."""
     free, *others = {reduce(operator.and_, mask) for mask in match.groups()}
-    is_sparse = int.from_bytes(match[1] + match[2]).bit_count() >= _FEWEST_ONES
-    return match.start() % _ALIGNMENT == 0 and is_sparse and not others and free in _FREE_BITS
+    if match.start() % _ALIGNMENT or others or free not in _FREE_BITS:
+        return False
+    return sum(_pairs(match.groups(), bit) for bit in range(8)) <= _MOST_PAIRS
+
+
+def _pairs(masks: Sequence[bytes], bit: int) -> int:
+    """How many stand behind this bit. A lone byte goes with any second one, and counts as one pair."""
+    low, high, next_low, next_high = (sum(not value >> bit & 1 for value in mask) for mask in masks)
+    is_lone = next_low == next_high == 16 and low * high <= 4
+    return low * high * (1 if is_lone else next_low * next_high)
 
 
 def _crc32c(data: bytes) -> int:

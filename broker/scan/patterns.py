@@ -17,8 +17,10 @@ _LOOKAHEAD = 8  # the most that an expression with a `reach` may look past its m
 TIMEOUT = 0.25  # seconds for one window of data; an ordinary pattern needs a hundredth of that
 
 # Syntax that Hyperscan accepts but reads differently from `regex`. A NUL ends its expression, and a
-# back-reference takes the flags of its group.
-_READ_DIFFERENTLY = re.compile(r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\(\?P=|\x00")
+# back-reference takes the flags of its group. With byte 14, a literal could pass for a record to mend.
+_READ_DIFFERENTLY = re.compile(
+    r"\{(?!\d+,?\d*\})|\\[vNZ0-9]|\[:|\(\?[a-zA-Z]*[xLuaV]|\(\?P=|[\0\x0e]|\\x0[eE]"
+)
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i[a-zA-Z]*\)(?!.*\(\?[a-zA-Z]*-)", re.DOTALL)  # from start to end
 # Escapes, comments and sets are matched only so that a letter within one is passed over.
 _LETTERS = re.compile(r"\\.|\(\?#[^)]*|\[\^?\]?(?:\\.|[^\]\\])*\]|[^\x00-\x7f]", re.DOTALL)
@@ -53,7 +55,7 @@ class Pattern:
         if gate:
             with contextlib.suppress(ValueError):  # beyond Hyperscan, so it goes without
                 triggers = engine.Triggers([(gate, engine.APPROXIMATE | engine.ONCE * (not reach))], 2**20)
-                self._gate = None if triggers.lead else triggers
+                self._gate = None if triggers.lead else triggers  # `^` cannot match after a lead
 
     def find(self, data: bytes) -> Iterator[Finding]:
         try:
