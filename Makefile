@@ -8,7 +8,7 @@ WORKERS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN)))) --maxprocesses 
 unexport PYTHONDONTWRITEBYTECODE
 LOCK := --quiet --python-platform linux --python-version 3.12 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo install test test-long soak bad-input controls canary large-bodies fuzz lint format benchmark wheel lock docs
+.PHONY: demo install test test-slow test-long soak bad-input controls canary large-bodies fuzz lint format benchmark wheel lock docs
 
 demo: install
 	@$(BIN)/egress-broker demo
@@ -16,7 +16,10 @@ demo: install
 install: .venv/installed
 
 test: install
-	$(BIN)/pytest -q -n $(WORKERS)
+	$(BIN)/pytest -q -n $(WORKERS) -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q -n $(WORKERS) -m slow
 
 test-long: soak bad-input controls canary large-bodies
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.brokers import policy_for
+from tests.support.brokers import HOSTS, policy_for
 from tests.support.tokens import KEY
 
 URLLIB = """
@@ -55,7 +55,8 @@ CLIENTS = {
 }
 
 
-@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.slow
 def test_clients_use_a_credential_and_can_read_a_denial(start, upstream, program, tmp_path, host, subtests):
     broker = start(policy_for(upstream.port), host=host)
     environment = broker.client_environment()

@@ -25,6 +25,7 @@ def broker(start, upstream):
     return start(policy_for(upstream.port))
 
 
+@pytest.mark.slow
 def test_the_largest_upload_gets_the_same_credential_and_checks(broker, upstream, api):
     upstream.reply = Reply()
     body = random.Random(1).randbytes(64 * 2**20)

@@ -14,6 +14,8 @@ import pytest
 from tests.support.brokers import ROOT, eventually
 from tests.support.processes import BIN, clean_environment
 
+pytestmark = pytest.mark.slow
+
 ISSUE = {"url": "https://github.com/a/b/issues/7"}
 PARSED = {"repository": "a/b", "number": 7}
 CLIENT = f"""

@@ -21,7 +21,7 @@ from broker.codes import Code
 from broker.policy.cases import Request, Response, Step
 from broker.policy.load import load_policy
 from broker.scan.members import zstd
-from tests.support.brokers import Broker, policy_for
+from tests.support.brokers import HOSTS, Broker, policy_for
 from tests.support.client import fetch
 from tests.support.encodings import zipped
 from tests.support.tokens import AWKWARD, KEY, TOKEN
@@ -365,7 +365,7 @@ def upstreams():
         yield secure, plain
 
 
-@pytest.fixture(scope="module", params=["serve", "mitmdump"])
+@pytest.fixture(scope="module", params=HOSTS)
 def broker(request, upstreams, tmp_path_factory):
     broker = Broker(
         tmp_path_factory.mktemp("table"), policy(*(up.port for up in upstreams)), host=request.param

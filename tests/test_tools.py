@@ -14,6 +14,8 @@ from tests.support.tokens import KEY, TOKEN
 from tests.support.tools import git_server, npm_registry, python_index
 from tests.support.upstream import Reply
 
+pytestmark = pytest.mark.slow
+
 
 def run(command, broker, directory, **environment):
     environment = broker.client_environment(HOME=str(directory), **environment)

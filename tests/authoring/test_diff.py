@@ -178,6 +178,7 @@ def allowed(policy):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_widening_is_missed_among_random_policies(write, seed, monkeypatch):
     for name in ("all_readings", "literal_reading"):  # every policy is asked about the same paths
         monkeypatch.setattr(paths, name, functools.cache(getattr(paths, name)))

@@ -61,6 +61,7 @@ def test_an_id_is_dispatched_once(another_host, upstream, api):
     assert hosts[0].ask("GET", "/sandboxes").sandboxes == []
 
 
+@pytest.mark.slow
 def test_a_kill_after_dispatch_is_unknown_ever_after(another_host, upstream, api):
     first, script = another_host(), f"send('POST', 'https://{api}/', 'x')"
     upstream.reply = Reply(wait=threading.Event())

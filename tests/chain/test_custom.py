@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from tests.support.brokers import policy_for
+from tests.support.brokers import HOSTS, policy_for
 from tests.support.client import fetch
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import Reply
@@ -72,7 +72,7 @@ REFUSED_RESPONSES = [
 ]
 
 
-@pytest.fixture(params=["serve", "mitmdump"])
+@pytest.fixture(params=HOSTS)
 def do(request, start, upstream, tmp_path):
     (tmp_path / "addon.py").write_text(ADDON)
     policy = policy_for(allow=[f"{name}:{upstream.port}" for name in ("api.test", "other.test")])

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support.brokers import eventually, policy_for
+from tests.support.brokers import HOSTS, eventually, policy_for
 from tests.support.client import fetch
 from tests.support.processes import BIN
 from tests.support.tokens import KEY, TOKEN
@@ -92,7 +92,7 @@ def test_report_mode_says_what_would_be_denied(start, upstream, api):
     assert (broker.record()["decision"], broker.record()["wouldDeny"]) == ("allow", "TOOL_VENDOR_DLP_BLOCKED")
 
 
-@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+@pytest.mark.parametrize("host", HOSTS)
 def test_metrics(start, upstream, api, host):
     broker = start(policy_for(allow=[{"id": "api", "host": api}]), host=host)
     fetch(broker, api, "POST", body=b"12345")

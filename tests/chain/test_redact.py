@@ -12,7 +12,7 @@ from broker.scan.detectors import GROUPS
 from broker.scan.redaction import Redactor
 from broker.scan.scanner import Scanner
 from broker.scan.stream import StreamScanner
-from tests.support.brokers import policy_for
+from tests.support.brokers import HOSTS, policy_for
 from tests.support.client import client, fetch
 from tests.support.encodings import tarred
 from tests.support.tokens import KEY, TOKEN, all_tokens, private_key
@@ -24,7 +24,7 @@ PEM = private_key(random.Random(1))
 token = TOKEN.encode()
 
 
-@pytest.fixture(params=["serve", "mitmdump"])
+@pytest.fixture(params=HOSTS)
 def send(request, start, upstream):
     api = f"api.test:{upstream.port}"
     dlp = {

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.brokers import eventually, policy_for
+from tests.support.brokers import HOSTS, eventually, policy_for
 from tests.support.client import client, fetch
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import Reply
 
 BEARER = {"Authorization": "Bearer scrydon_secret_key"}
-hosts = pytest.mark.parametrize("host", ["serve", "mitmdump"])
+hosts = pytest.mark.parametrize("host", HOSTS)
 
 
 def reload(broker, policy=None, result="ok"):

@@ -40,6 +40,7 @@ def aws(start, upstream, server, tmp_path):
 
 
 @pytest.mark.parametrize("session", [None, SESSION])
+@pytest.mark.slow
 def test_boto3(aws, server, upstream, api, tmp_path, session):
     server.keys["AKIDFIRST"] = (KEY, session)
     broker = aws(

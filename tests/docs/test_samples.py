@@ -95,6 +95,7 @@ def assert_shows(shown, printed):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="namespaces are Linux's")
 @pytest.mark.parametrize("page", dict.fromkeys(block.page for block in blocks("sh")))
+@pytest.mark.slow
 def test_commands(page, program, write, tmp_path):
     program("curl"), program("jq")
     for block in BLOCKS:

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from broker.proxy.authority import key_pem
 from broker.proxy.certificates import new_key, new_leaf
-from tests.support.brokers import policy_for
+from tests.support.brokers import HOSTS, policy_for
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import CA
 
@@ -73,7 +73,7 @@ def failure(call):
     return caught.value.code().name, caught.value.details().partition(":")[0]
 
 
-@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+@pytest.mark.parametrize("host", HOSTS)
 def test_unary(connect, service, host):
     call = connect(host, limits={"message_bytes": "3MiB"}).unary_unary("/test.Echo/Say")
     message = bytes(range(256)) * 8000

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.brokers import eventually, policy_for
+from tests.support.brokers import HOSTS, eventually, policy_for
 from tests.support.client import Http1, client, connect, fetch, tunnel
 from tests.support.tokens import KEY, TOKEN
 from tests.support.upstream import CUT, Reply
@@ -86,7 +86,7 @@ def test_unclear_destination(broker, text):
         assert session.read().code == "DESTINATION_DENIED"
 
 
-@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+@pytest.mark.parametrize("host", HOSTS)
 def test_port_53_is_not_special(start, host):
     broker = start(policy_for(), host=host)
     with Http1(tunnel(broker, "127.0.0.1:53", tls=False)) as session:

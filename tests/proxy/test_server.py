@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from broker.proxy import authority as authority_module
 from broker.proxy.authority import Authority, key_pem
 from broker.proxy.certificates import new_ca, new_key, new_leaf
-from tests.support.brokers import eventually, policy_for
+from tests.support.brokers import HOSTS, eventually, policy_for
 from tests.support.client import Http1, client, connect, fetch, tunnel
 from tests.support.processes import clean_environment
 from tests.support.upstream import Reply
@@ -89,7 +89,7 @@ def test_allow_client(start, upstream, api):
             assert session.request().status == status
 
 
-@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+@pytest.mark.parametrize("host", HOSTS)
 def test_the_brokers_own_ports_are_out_of_reach(start, host):
     broker = start(policy_for(), host=host)
     ports = (broker.admin_port, broker.address[1])

@@ -94,6 +94,7 @@ def test_it_stops_rather_than_run_without_the_chain(start, tmp_path, monkeypatch
     assert (broker.process.wait(30), "open proxy" in broker.log) == (2, True)
 
 
+@pytest.mark.slow
 def test_mitmweb(start, upstream):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         web_port = probe.getsockname()[1]

@@ -202,6 +202,7 @@ def test_a_download_that_passes_the_limit_midway(start, upstream, api, http2):
 
 
 @versions
+@pytest.mark.slow
 def test_allowed_bytes_arrive_unchanged(broker, upstream, api, http2):
     rng = random.Random(7)
     with client(broker, api, http2=http2) as session:
@@ -230,6 +231,7 @@ def stalls(progress):
 
 
 @versions
+@pytest.mark.slow
 def test_a_large_download_to_a_slow_reader_takes_little_memory(broker, upstream, api, http2):
     fetch(broker, api, http2=http2)
     before = broker.memory()
@@ -247,6 +249,7 @@ def test_a_large_download_to_a_slow_reader_takes_little_memory(broker, upstream,
 
 
 @versions
+@pytest.mark.slow
 def test_a_large_upload_to_a_slow_reader_takes_little_memory(start, upstream, api, http2):
     broker = start(policy_for(upstream.port, limits={"request_bytes": "2GiB"}))
     fetch(broker, api, http2=http2)

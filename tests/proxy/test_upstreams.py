@@ -10,13 +10,13 @@ import threading
 import pytest
 
 from broker.proxy.authority import Authority
-from tests.support.brokers import eventually, policy_for
+from tests.support.brokers import HOSTS, eventually, policy_for
 from tests.support.client import client, fetch
 from tests.support.tokens import KEY
 from tests.support.upstream import CUT, Reply
 
 BEARER = {"Authorization": "Bearer scrydon_secret_key"}
-hosts = pytest.mark.parametrize("host", ["serve", "mitmdump"])
+hosts = pytest.mark.parametrize("host", HOSTS)
 
 
 def outcome(answer):

@@ -145,6 +145,7 @@ def test_close_codes_reach_the_side_that_they_concern(broker, server):
         socket.recv(30)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_many_messages(start, server):
     broker = start(policy_for(server.port, limits={"request_bytes": "1GiB"}))
     with connect(broker, server) as socket:

@@ -33,6 +33,7 @@ CLIENTS = {
 
 
 @pytest.mark.parametrize("command", CLIENTS.values(), ids=CLIENTS)
+@pytest.mark.slow
 def test_a_client_uses_a_credential_and_reads_a_denial(run, upstream, program, command):
     program(next(word for word in command if word in ("node", "java", "curl")))
     run.policy(upstream.port)
@@ -82,6 +83,7 @@ def test_the_destination_comes_from_sni_or_host_and_the_port(run, upstream, serv
     assert (len(plain.seen), len(upstream.seen)) == (3, 1)
 
 
+@pytest.mark.slow
 def test_git_clones_and_pushes(run, upstream, program, tmp_path_factory):
     served = tmp_path_factory.mktemp("served")
     subprocess.run([program("git"), "init", "-q", "--bare", served / "repo.git"], check=True)
@@ -104,6 +106,7 @@ def index(run, upstream):
     return f"https://api.test:{upstream.port}/"
 
 
+@pytest.mark.slow
 def test_pip_installs_from_the_configured_index(run, upstream, index):
     upstream.reply = tools.python_index()
     command = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "-t", "site", "demo"]
@@ -112,6 +115,7 @@ def test_pip_installs_from_the_configured_index(run, upstream, index):
     assert (run.work / "site/demo.py").read_text() == "answer = 42"
 
 
+@pytest.mark.slow
 def test_npm_installs(run, upstream, index, program):
     program("npm")
     upstream.reply = tools.npm_registry(index)

@@ -11,6 +11,7 @@ from broker.scan.patterns import author_pattern
 from tests.support.expressions import check_random_expressions
 
 
+@pytest.mark.slow
 def test_random_expressions():
     for seed in range(200):
         check_random_expressions(random.Random(seed))

@@ -107,6 +107,7 @@ def test_examples_and_public_values_are_not_findings(text):
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes, bytes])
+@pytest.mark.slow
 def test_noise_is_not_a_finding(encode):
     assert found(encode(random.Random(3).randbytes(40_000_000))) == set()
 

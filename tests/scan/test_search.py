@@ -69,6 +69,7 @@ def test_the_record_says_what_a_finding_was_inside(chain):
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.slow
 def test_across_the_boundaries_of_blocks(chain, name):
     hidden = ENCODINGS[name](token)
     for edge in (BLOCK, BLOCK - KEEP):
@@ -78,6 +79,7 @@ def test_across_the_boundaries_of_blocks(chain, name):
 
 
 @pytest.mark.parametrize("name", [*INLINE, *encodings.WRAPPED, *encodings.TEXTUAL])
+@pytest.mark.slow
 def test_anywhere_in_a_long_encoded_stretch(chain, name):
     rng = random.Random(name)
     letters = (ALNUM.replace("c", "") + " /+").encode()
@@ -94,6 +96,7 @@ def test_anywhere_in_a_long_encoded_stretch(chain, name):
 
 
 @pytest.mark.parametrize("filler", [b"x", b"3", b"V", b"A", b"ab", b"%41", b"\\/", b"a\0"])
+@pytest.mark.slow
 def test_filler_passes_and_hides_nothing(chain, filler):
     for body in (filler * 1_000_000, b"start" + filler * 1_000_000):
         assert chain.send(body=body)["decision"] == "allow"

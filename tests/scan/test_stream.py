@@ -49,6 +49,7 @@ def every_split(data):
     yield [data[at : at + 1] for at in range(len(data))]
 
 
+@pytest.mark.slow
 def test_tokens_at_every_split():
     for _, text in all_tokens(random.Random(1)):
         data = b"first line\r\nsecond: " + text.encode() + b"\nlast"
@@ -74,6 +75,7 @@ def test_near_misses_at_every_split():
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_documents_at_random_splits(seed):
     rng = random.Random(seed)
     fillers = [

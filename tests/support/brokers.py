@@ -7,6 +7,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support.processes import BIN, clean_environment, complete, launch
@@ -16,6 +17,7 @@ from tests.support.upstream import CA
 ROOT = Path(__file__).parents[2]
 # Every name that a test uses is fixed to loopback, so even a broken guard makes no DNS query.
 NAMES = ["api.test", "other.test", "denied.test", "a.cdn.test", "cdn.test", "paths.test", "private.test"]
+HOSTS = ["serve", pytest.param("mitmdump", marks=pytest.mark.slow)]
 
 
 def eventually(check, seconds=30):
