@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from pathlib import Path
 
@@ -105,8 +106,9 @@ def test_a_tool_cannot_forge_a_code_or_speak_through_an_error(start_calls):
 
 
 def test_bounds(start_calls, upstream, api):
+    manifest = manifest_for(upstream.port)
     host = start_calls(
-        {"x": (manifest_for(upstream.port), {"timeout": "1s", "policy": {"limits": {"requests": 1}}})}
+        {"x": (manifest, {"policy": {"limits": {"requests": 1}}}), "brief": (manifest, {"timeout": "5s"})}
     )
     deep = json.loads("[" * 70 + "]" * 70)
     cases = [
@@ -120,9 +122,13 @@ def test_bounds(start_calls, upstream, api):
         (host.call("x/do", f"[send('GET', 'https://{api}/') for _ in range(2)]"), "EGRESS_BUDGET_EXHAUSTED"),
     ]
     assert [answer.code for answer, _ in cases] == [code for _, code in cases]
-    for method, retryable in (("GET", True), ("POST", False)):
-        late = host.call("x/do", f"send('{method}', 'https://{api}/'); time.sleep(60)")
-        assert (late.code, late.metadata["retryable"]) == ("TIMEOUT", retryable)
+    with ThreadPoolExecutor() as pool:
+        scripts = [f"send('{method}', 'https://{api}/'); time.sleep(60)" for method in ("GET", "POST")]
+        late = list(pool.map(lambda script: host.call("brief/do", script), scripts))
+    assert [(each.code, each.metadata["retryable"]) for each in late] == [
+        ("TIMEOUT", True),
+        ("TIMEOUT", False),
+    ]
 
 
 def test_the_bytes_are_checked_on_every_call(start_calls):
