@@ -14,6 +14,8 @@ from tests.support.processes import BIN
 from tests.support.tokens import KEY
 from tests.support.upstream import CA
 
+_AS_NOBODY = f"import sys; sys.path.append({str(ROOT)!r}); from tests.support.unprivileged import main; main(sys.argv[1:])"
+
 
 class Runs:
     """`egress-broker run`, as a user without privileges. `work` is the working directory, inside `top`."""
@@ -46,7 +48,7 @@ class Runs:
                 Path(found).resolve().parents[1] for found in map(shutil.which, ("node", "java")) if found
             ]
             needed = [Path(sys.base_prefix).resolve(), ROOT, sys.prefix, self.top, *tools]
-            line = [sys.executable, "-I", unprivileged.__file__, *needed, "--", *line]
+            line = [sys.executable, "-I", "-S", "-c", _AS_NOBODY, *needed, "--", *line]
         environment = {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(self.top / "home"), "KEY": KEY}
         environment |= (
             {"PYTHONPATH": os.environ["PYTHONPATH"]} if "PYTHONPATH" in os.environ else {}

@@ -1,5 +1,6 @@
 """Imports the modules that it is given, then forks a process for each order from `processes.py`."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -42,7 +43,17 @@ def fork_and_report(test, streams):
     return command
 
 
+def leave(statuses):
+    """After the command's own exit handlers. Taking its modules apart would copy every shared page."""
+    gc.collect()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if statuses and isinstance(statuses[0], int):
+        os._exit(statuses[0])
+
+
 if __name__ == "__main__":
+    atexit.register(leave, statuses := [])
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for name in sys.argv[2:]:
@@ -50,4 +61,8 @@ if __name__ == "__main__":
     gc.freeze()
     sys.argv = next_order(socket.socket(fileno=int(sys.argv[1])))
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as ending:
+        statuses.append(ending.code or 0)
+        raise

@@ -5,7 +5,6 @@ mount namespace, by open ones that hold only what is needed.
 """
 
 import os
-import sys
 from pathlib import Path
 
 from broker.sandbox.launcher import linux
@@ -13,7 +12,10 @@ from broker.sandbox.launcher import linux
 NOBODY = 65534
 
 
-def main(needed, command):
+def main(arguments):
+    """The folders that are needed, `--`, and the command."""
+    split = arguments.index("--")
+    needed, command = arguments[:split], arguments[split + 1 :]
     os.unshare(os.CLONE_NEWNS)
     linux.mount("none", "/", None, linux.REC | linux.PRIVATE)
     handles = {path: os.open(path, os.O_PATH) for path in map(Path, needed)}
@@ -31,8 +33,3 @@ def main(needed, command):
     os.setgid(NOBODY)
     os.setuid(NOBODY)
     os.execv(command[0], command)
-
-
-if __name__ == "__main__":
-    split = sys.argv.index("--")
-    main(sys.argv[1:split], sys.argv[split + 1 :])
