@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from broker.authoring import slips
 from broker.authoring.probes import Origin, origins
 from broker.codes import Denial
 from broker.policy.addresses import all_loopback
-from broker.policy.document import Node, Place, Problem
+from broker.policy.document import Place, Problem
 from broker.policy.files import Library
 from broker.policy.hosts import normalize_host, parse_url
 from broker.policy.judge import Judge, RuleDenial
 from broker.policy.load import Loaded
 from broker.policy.model import GitHubApp, HostPattern, OAuth2, Policy, Rule, Terms
-from broker.policy.paths import INVISIBLE
 from broker.proxy.resolver import Resolver
 from broker.scan.detectors import GROUPS
 from broker.scan.findings import ScanError
@@ -23,20 +23,6 @@ from broker.scan.scanner import Scanner
 
 URL_PASSWORD = re.compile(r"://[^\s:@/]*:(?!scrydon_secret_|<secret:)(\S+)@")
 _OR_BASE = ", or give --base if this is a base policy"
-_FOREIGN_SYNTAX = (
-    (re.compile(r",\s*/|\s/"), "list several paths as [/a, /b]"),
-    (re.compile(rf"[\s,]\Z|{INVISIBLE.pattern}"), "remove it"),
-    (re.compile(r"\$?\{[^/]*\}|<[^/]*>|(?<=/):\w+"), "write * for a segment that varies"),
-    (
-        re.compile(r"(?<=/)\.[*+](?=/|\$?\Z)|\[\^|\\[dw]|\([^/]*\||\$\Z"),
-        "a path is no regular expression, so use * and **",
-    ),
-)
-_FOREIGN_EXPRESSIONS = (
-    (re.compile(r"\A([\u2018\u201c]).*[\u2019\u201d]\Z"), "YAML quotes with a straight '"),
-    (re.compile(r"\A(/).*/[gims]+\Z"), "leave out the slashes, and start with (?i) to ignore case"),
-    (re.compile(r"(?<!\\)\\(\\[dws])[{+*]"), "write one backslash, except inside double quotes"),
-)
 
 
 def policy_warnings(loaded: Loaded, *, base: bool = False) -> list[Problem]:
@@ -46,30 +32,14 @@ def policy_warnings(loaded: Loaded, *, base: bool = False) -> list[Problem]:
     for rule in policy.allow:
         if why := _open_to_strangers(rule.host.host):
             found.append(Problem(rule.place, f"{why}; list the hosts that you need"))
-    found += [each for rule in policy.allow + policy.deny for each in _foreign_patterns(rule)]
-    found += [each for file in loaded.files for each in _foreign_expressions(file.root)]
+    found += [each for rule in policy.allow + policy.deny for each in slips.in_paths(rule)]
+    found += [each for file in loaded.files for each in slips.in_patterns(file.root)]
     proxy = loaded.files[0].root.at("network", "parent_proxy")
     if policy.network.parent_proxy and isinstance(policy.network.parent_proxy.password, str):
         text = "the parent proxy's password is in the file; use the long form, with `password: {env: NAME}`"
         found.append(Problem(proxy.place, text))
     shipped = {file.path for file in loaded.files if file.shipped}
     return [problem for problem in found if problem.place.file not in shipped]
-
-
-def _foreign_patterns(rule: Rule) -> Iterator[Problem]:
-    for pattern in rule.patterns:
-        for expression, fix in _FOREIGN_SYNTAX:
-            if found := expression.search(pattern):
-                yield Problem(rule.place, f"{found[0]!r} in {pattern!r} is taken as plain text; {fix}")
-                break
-
-
-def _foreign_expressions(root: Node) -> Iterator[Problem]:
-    for side in ("dlp", "responses"):
-        for name, (_, node) in root.at(side, "patterns").entries().items():
-            for expression, fix in _FOREIGN_EXPRESSIONS:
-                if found := expression.search(str(node.value).strip()):
-                    yield Problem(node.place, f"pattern {name!r} looks for {found[1]} in the traffic; {fix}")
 
 
 def empty_includes(loaded: Loaded, library: Library) -> Iterator[Problem]:

@@ -159,6 +159,7 @@ def test_reports(cli, write):
         (POLICY + "tests: [{request: x, expect: deny}]", ["--run", "nope"], "no test's name matches"),
         (POLICY + "tests: [{request: '<secret:kye>', expect: deny}]", [], "did you mean 'key'?"),
         (POLICY + "tests: [{request: '<sample:pii>', expect: deny}]", [], "no detector 'pii'"),
+        (POLICY + "tests: [{request: x, expect: denied}]", [], "write allow, deny or a code"),
         (POLICY + "tests: [{request: x, expect: deny, rule: apl}]", [], "did you mean 'api'?"),
         (
             POLICY + "tests: [{request: {url: x, body: {file: gone}}, expect: deny}]",
