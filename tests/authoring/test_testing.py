@@ -171,7 +171,7 @@ def test_reports(cli, write):
         ("policy: gone.yaml\ntests: [{request: x, expect: deny}]", [], "cannot read gone.yaml"),
         ("policy: preset:github\ntest: [{request: x, expect: deny}]", [], "did you mean 'tests'?"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_no_answer_is_exit_2(cli, write, text, arguments, words):
     write("p.yaml", text)

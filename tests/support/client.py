@@ -1,10 +1,12 @@
 """Clients that can send what polite ones refuse to, and that report a response cut short."""
 
 import contextlib
+import functools
 import json
 import socket
 import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import h2.config
 import h2.connection
@@ -55,6 +57,13 @@ def connect(broker):
     return sock
 
 
+@functools.lru_cache(4)
+def _trusting(roots, alpn):
+    context = ssl.create_default_context(cadata=roots)
+    context.set_alpn_protocols([alpn])
+    return context
+
+
 def tunnel(broker, authority, *, tls=True, sni=None, alpn="http/1.1", extra=""):
     sock = connect(broker)
     sock.sendall(f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{extra}\r\n".encode())
@@ -64,8 +73,7 @@ def tunnel(broker, authority, *, tls=True, sni=None, alpn="http/1.1", extra=""):
     assert head.startswith(b"HTTP/1.1 200"), head
     if not tls:
         return sock
-    context = ssl.create_default_context(cafile=broker.ca)
-    context.set_alpn_protocols([alpn])
+    context = _trusting(Path(broker.ca).read_text(), alpn)
     name = sni or authority.rpartition(":")[0].rstrip(".")
     return context.wrap_socket(sock, server_hostname=name, suppress_ragged_eofs=False)
 
