@@ -179,8 +179,9 @@ def test_three_presses_end_a_command_that_ignores_them(terminal):
 
 def test_an_interactive_shell(terminal):
     process = terminal.start("env", "PS1=ready$((1+1))", "bash", "--norc", "-i")
-    terminal.expect("ready2", "(echo s$((2+2)); exec cat)\n")
-    terminal.expect("s4", "\x03")
+    terminal.expect("ready2", "(echo s$((2+2)); exec tr a-z A-Z)\n")
+    terminal.expect("s4", "running\n")  # bash can lose a Ctrl-C that comes just before its exec
+    terminal.expect("RUNNING", "\x03")
     terminal.expect("ready2", "exit 5\n")
     assert process.wait(30) == 5
 
