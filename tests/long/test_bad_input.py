@@ -85,6 +85,7 @@ def test_a_flood_of_streams(capped, api, upstream):
     assert len(upstream.seen) == 1
 
 
+@pytest.mark.timeout(600)  # for 10,000 handshakes in a row
 def test_a_flood_of_host_names(capped):
     """Each gets a certificate of its own, and then a denial."""
     for number in range(10_000):
