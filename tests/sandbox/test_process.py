@@ -148,17 +148,21 @@ def terminal(run):
     os.close(theirs)
 
 
+# Python acts on a signal that comes just before a sleep only once that is over.
+NAP = "import time\ndef nap():\n    for _ in range(600): time.sleep(0.1)\n"
+
+
 def test_a_terminal(terminal):
-    script = """
-import fcntl, os, termios, time, tty
+    script = f"""{NAP}
+import fcntl, os, termios, tty
 print("tty", os.isatty(0), os.isatty(os.open("/dev/tty", os.O_RDWR)), os.ttyname(0))
 for attempt in (lambda: fcntl.ioctl(0, termios.TIOCSTI, b"x"), lambda: os.kill(0, 0)):
     try: attempt()
     except PermissionError: print("refused")
-try: print("first"); time.sleep(60)
+try: print("first"); nap()
 except KeyboardInterrupt: print("got", input("second"))
 modes = termios.tcgetattr(0); modes[3] &= ~termios.ECHO; termios.tcsetattr(0, termios.TCSANOW, modes)
-print("third"); time.sleep(60)
+print("third"); nap()
 """
     process = terminal.start(sys.executable, "-c", script)
     terminal.expect("tty True True /dev/console\r\nrefused\r\nrefused\r\nfirst", "\x03")
@@ -169,7 +173,9 @@ print("third"); time.sleep(60)
 
 
 def test_three_presses_end_a_command_that_ignores_them(terminal):
-    script = "import os, signal, time\nsignal.signal(2, lambda *_: os.write(1, b'no'))\nos.write(1, b'no')\ntime.sleep(60)"
+    script = (
+        NAP + "import os, signal\nsignal.signal(2, lambda *_: os.write(1, b'no'))\nos.write(1, b'no')\nnap()"
+    )
     process = terminal.start(sys.executable, "-c", script)
     for _ in range(3):
         terminal.expect("no", "\x03")
