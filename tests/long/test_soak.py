@@ -198,9 +198,12 @@ async def soak(start, directory, seen, outcomes):
         )
         outcomes["HTTP/2", "200"] += each // 500 * 10
         outcomes["WebSocket", "101"] += each // 1000
+        readings = []
+        for _ in range(50):  # the least counts, since the reloads go on, and each takes memory for a while
+            readings.append(broker.memory("VmRSS"))
+            await asyncio.sleep(0.1)
         await asyncio.to_thread(eventually, lambda: descriptors() <= at_start)  # once the pool has timed out
-        await asyncio.sleep(3)  # for it to give back free memory, which it does every two seconds
-        samples.append((round(broker.memory("VmRSS"), 1), descriptors()))
+        samples.append((round(min(readings), 1), descriptors()))
     churning.cancel()
     return broker, samples
 
