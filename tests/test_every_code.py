@@ -176,6 +176,7 @@ def of_calls(start_calls, upstream, api):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="host needs Linux")
+@pytest.mark.slow
 def test_every_code_is_provoked(start, start_host, store, upstream, api, tmp_path, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 

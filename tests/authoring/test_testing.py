@@ -212,6 +212,7 @@ def test_addons_take_part(cli, write):
     assert [cli("test", "p.yaml", *more).returncode for more in ([], ["--addon", "addon.py"])] == [1, 0]
 
 
+@pytest.mark.slow
 def test_every_detector_has_a_sample_that_it_finds(write):
     policy = write(
         "p.yaml",

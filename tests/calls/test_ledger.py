@@ -27,6 +27,7 @@ def another_host(request, start_calls, tmp_path):
     return lambda: start_calls(None, *options, environment=STORE_KEY)
 
 
+@pytest.mark.slow
 def test_an_id_is_dispatched_once(another_host, upstream, api):
     hosts, script = [another_host(), another_host()], f"output = send('POST', 'https://{api}/', 'x')"
     upstream.reply = Reply(wait=1.2)

@@ -146,6 +146,7 @@ def test_a_stalled_supervisor_loses_no_record(host, api, policy):
     )
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_denies_requests_and_stalls_nothing(start_host, api, policy, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:

@@ -22,6 +22,7 @@ def hosts(request, start_host):
     return [start_host(*request.getfixturevalue("store").options, environment=STORE_KEY) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_a_grant_is_redeemed_once_under_a_race(hosts, api, policy):
     sandboxes = [(host, host.create()) for host in hosts for _ in range(6)]
     with ThreadPoolExecutor(len(sandboxes)) as pool:

@@ -138,6 +138,7 @@ def test_a_stuck_worker_is_destroyed_all_the_same(host, policy):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_no_worker_outlives_the_supervisor(start_host, policy, number):
     host = start_host("--grace", "0")
     first, stuck = host.ready(policy, listen=f"unix:{host.directory}/a"), host.ready(policy)

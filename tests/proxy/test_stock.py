@@ -30,6 +30,7 @@ BEARER = {"Authorization": "Bearer scrydon_secret_key"}
         (["-s", "other.py"], "another script"),
     ],
 )
+@pytest.mark.slow
 def test_unsafe_options(start, tmp_path, arguments, words):
     (tmp_path / "other.py").write_text("")
     broker = start(

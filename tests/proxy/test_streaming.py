@@ -133,6 +133,7 @@ def test_an_event_stream_can_be_broken_off_at_any_byte(newline):
 
 @versions
 @pytest.mark.parametrize("encoding", ["identity", "gzip", "br"])
+@pytest.mark.slow
 def test_no_byte_of_a_secret_at_any_boundary(start, upstream, api, http2, encoding):
     credentials = {name: {"from": {"env": name}, "hosts": ["api.test"]} for name in ("KEY", "AWKWARD")}
     broker = start(policy_for(upstream.port, credentials=credentials))
@@ -163,6 +164,7 @@ def test_what_is_held_does_not_depend_on_the_secret(broker, upstream, api):
     ("encoding", "compress"),
     [("zstd", zstd.compress), ("gzip, gzip", lambda data: gzip.compress(gzip.compress(data)))],
 )
+@pytest.mark.slow
 def test_zstd_and_stacked_encodings_are_held_whole(broker, upstream, api, encoding, compress):
     noise = random.Random(1).randbytes(6 * MIB)
     for tail, code in ((key, "RESPONSE_SECRET_BLOCKED"), (b"", None)):

@@ -373,6 +373,7 @@ def test_git_gets_the_placeholder_for_a_checkouts_token(run, upstream, program, 
     ]
 
 
+@pytest.mark.slow
 def test_it_refuses_to_start_where_it_cannot_protect(run, listen, monkeypatch):
     def refusal(*command, **options):
         result = run(*command, "touch", "ran", **options)
@@ -401,6 +402,7 @@ def test_it_refuses_to_start_where_it_cannot_protect(run, listen, monkeypatch):
     assert "could point the link" in refusal()
 
 
+@pytest.mark.slow
 def test_without_namespaces_it_stops_and_says_how_to_get_them(run):
     """A sandbox is such a place, so this runs one inside another."""
     run.write("inner.yaml", "version: 1")

@@ -89,6 +89,7 @@ def test_a_timeout_after_a_write_is_not_retryable(run, upstream):
         (signal.SIGHUP, "trap '' HUP;", 129),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupt(run, mode, number, trap, status):
     script = f"{DAEMON} trap 'echo usr1' USR1; {trap} echo; while :; do sleep 0.05; done"
     process = run.start("sh", "-c", script, options=[*mode, "--grace", "1"])
